@@ -1,0 +1,3 @@
+from relayx.errors import Error
+
+__all__ = ["Error"]

@@ -1,0 +1,13 @@
+"""The one exception type of relayx."""
+
+
+class Error(Exception):
+    """Base of every error that relayx raises. The message names the cause and the remedy."""
+
+
+def summary(error: BaseException) -> str:
+    """The telling line of another library's exception: TVM puts a C++ stack trace before it."""
+    lines = [line.strip() for line in str(error).splitlines() if line.strip()]
+    if not lines:
+        return type(error).__name__
+    return lines[-1] if lines[0].startswith(("Traceback", "Stack trace")) else lines[0]
