@@ -1,0 +1,57 @@
+"""The ONNX front end.
+
+    file → walk → ops → values.emit → folding, or TVM's converter (to_relay, to_relax)
+
+Each node is restated, by the rules of its own opset, in a small set of plain ONNX ops on which
+TVM's converters are known to be right. So a gap is mended once, for both generations.
+"""
+
+import os
+from pathlib import Path
+
+import onnx
+import tvm
+
+from relayx.compat import HAS_RELAY
+from relayx.errors import Error
+from relayx.frontends.inputs import Inputs, fix_shapes
+from relayx.frontends.onnx.file import read_model
+from relayx.frontends.onnx.tensors import check_size, declared_inputs
+from relayx.frontends.onnx.values import Importer
+from relayx.frontends.onnx.walk import Walk
+
+
+def from_onnx(source: str | os.PathLike[str] | onnx.ModelProto, inputs: Inputs) -> tvm.IRModule:
+    """The module that computes an ONNX model."""
+    if isinstance(source, onnx.ModelProto):
+        model, folder = source, None
+    else:
+        model, folder = read_model(Path(source)), Path(source).parent
+    if not model.graph.output:
+        raise Error("the model's graph has no outputs: export the model again")
+    walk = Walk.start(model, folder)
+    signature = fix_shapes(declared_inputs(model.graph), inputs)
+    # A context of our own keeps the caller's instruments and disabled passes out of the import.
+    with tvm.transform.PassContext(), _new_importer().active() as importer:
+        params = {}
+        for item in signature:
+            if item.shape is None:
+                raise Error(
+                    f"the model does not give the rank of input {item.name!r}: pass its shape in `inputs`"
+                )
+            check_size(item.shape, f"input {item.name!r}")
+            params[item.name] = importer.parameter(item)
+        outputs = walk.main(model.graph, params)
+        module = importer.module(list(params.values()), outputs)
+        module["main"] = module["main"].with_attr("output_tensor_names", [o.name for o in model.graph.output])
+        return module
+
+
+def _new_importer() -> Importer:
+    if HAS_RELAY:
+        from relayx.frontends.onnx.to_relay import RelayImporter
+
+        return RelayImporter()
+    from relayx.frontends.onnx.to_relax import RelaxImporter
+
+    return RelaxImporter()

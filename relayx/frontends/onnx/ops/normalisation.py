@@ -1,0 +1,136 @@
+"""Softmax and the normalisation layers."""
+
+import numpy as np
+
+from relayx.frontends.onnx.ops import toolkit as tk
+from relayx.frontends.onnx.ops.registry import rule
+from relayx.frontends.onnx.tensors import dtype_of
+from relayx.frontends.onnx.values import Value, constant, emit
+
+
+@rule("Softmax LogSoftmax Hardmax")
+def softmax(x: Value, *, axis: int | None = None, op: str, opset: int) -> Value:
+    """Before opset 13 these work on all the axes from `axis` on, as one."""
+    axis = tk.axis_of((1 if opset < 13 else -1) if axis is None else axis, x.rank)
+    if opset < 13 and axis < x.rank - 1:
+        sizes = tk.extents(x)
+        flat = tk.reshape(x, [*sizes[:axis], tk.product(sizes[axis:])])
+        return tk.reshape(softmax(flat, axis=axis, op=op, opset=opset), sizes)
+    if op != "Hardmax":
+        return emit(op, x, axis=axis)
+    first = emit("ArgMax", x, axis=axis, keepdims=1)
+    return first.equals(tk.along(tk.positions(tk.extent(x, axis)), axis, x.rank)).astype(x.dtype)
+
+
+def _standardise(x: Value, axes: range, epsilon: float) -> list[Value]:
+    """x with zero mean and unit variance; the mean; the inverse of the deviation."""
+    mean = tk.reduce("Mean", x, axes)
+    centred = x - mean
+    inverse = 1 / emit("Sqrt", tk.reduce("Mean", centred * centred, axes) + epsilon)
+    return [centred * inverse, mean, inverse]
+
+
+def _widened(x: Value) -> Value:
+    return x.astype("float32") if x.dtype == "float16" else x
+
+
+def _per_channel(x: Value, scale: Value, bias: Value) -> Value:
+    return x * tk.along(scale.astype(x.dtype), 1, x.rank) + tk.along(bias.astype(x.dtype), 1, x.rank)
+
+
+@rule("BatchNormalization")
+def batch_norm(
+    x: Value,
+    *statistics: Value,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: int = 1,
+    training_mode: int = 0,
+    outputs: int,
+) -> Value:
+    if training_mode or outputs > 1:
+        raise tk.unsupported("training mode")
+    if not spatial:
+        raise tk.unsupported("spatial=0")
+    wide = _widened(x)
+    operands = [value.astype(wide.dtype) for value in statistics]
+    return emit("BatchNormalization", wide, *operands, epsilon=epsilon).astype(x.dtype)
+
+
+@rule("LayerNormalization")
+def layer_norm(
+    x: Value,
+    scale: Value,
+    bias: Value | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+    outputs: int,
+) -> list[Value]:
+    axes, wide = range(tk.axis_of(axis, x.rank), x.rank), _widened(x)
+    operands = [
+        value.astype(wide.dtype) for value in (scale, bias or constant(np.zeros(tk.static(scale.shape))))
+    ]
+    is_usual = len(axes) == 1 and isinstance(x.shape[-1], int) and wide.dtype == "float32"
+    if (
+        outputs == 1
+        and is_usual
+        and all(value.is_static and value.shape == x.shape[-1:] for value in operands)
+    ):
+        return [emit("LayerNormalization", wide, *operands, epsilon=epsilon).astype(x.dtype)]
+    result, *statistics = _standardise(wide, axes, epsilon)
+    result = result * operands[0] + operands[1]
+    return [result.astype(x.dtype), *(value.astype(dtype_of(stash_type)) for value in statistics)]
+
+
+@rule("InstanceNormalization")
+def instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
+    return _per_channel(_standardise(_widened(x), range(2, x.rank), epsilon)[0], scale, bias).astype(x.dtype)
+
+
+@rule("GroupNormalization")
+def group_norm(
+    x: Value,
+    scale: Value,
+    bias: Value,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+    opset: int,
+) -> Value:
+    """Before opset 21 the scale and bias are per group, not per channel."""
+    sizes = tk.extents(x)
+    members = tk.static(x.shape[1:2])[0] // num_groups
+    groups = tk.reshape(_widened(x), [sizes[0], num_groups, tk.product([members, *sizes[2:]])])
+    groups = _standardise(groups, range(2, 3), epsilon)[0]
+    if opset < 21:
+        return tk.reshape(_per_channel(groups, scale, bias), sizes).astype(x.dtype)
+    return _per_channel(tk.reshape(groups, sizes), scale, bias).astype(x.dtype)
+
+
+@rule("MeanVarianceNormalization")
+def mean_variance_norm(x: Value, *, axes: tk.Integers = (0, 2, 3)) -> Value:
+    chosen = tk.axes_of(axes, x.rank)
+    centred = x - tk.reduce("Mean", x, chosen)
+    return centred / (emit("Sqrt", tk.reduce("Mean", centred * centred, chosen)) + 1e-9)
+
+
+@rule("LpNormalization")
+def lp_norm(x: Value, *, axis: int = -1, p: int = 2) -> Value:
+    if p not in (1, 2):
+        raise tk.unsupported(f"p={p}")
+    norm = (
+        tk.reduce("Sum", emit("Abs", x), [axis]) if p == 1 else emit("Sqrt", tk.reduce("Sum", x * x, [axis]))
+    )
+    return tk.where(norm.equals(0), 0, x / norm)
+
+
+@rule("LRN")
+def local_response_norm(
+    x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Value:
+    squares = tk.pad(x * x, [(0, 0), ((size - 1) // 2, size // 2), *[(0, 0)] * (x.rank - 2)])
+    windows = [tk.narrow(squares, 1, start, tk.extent(x, 1) + start) for start in range(size)]
+    return x / emit("Pow", sum(windows[1:], windows[0]) * (alpha / size) + bias, x.like(beta))

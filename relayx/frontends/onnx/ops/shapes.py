@@ -1,0 +1,215 @@
+"""Ops that make, measure or rearrange tensors without looking at their values."""
+
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+
+from relayx.frontends.onnx.ops import toolkit as tk
+from relayx.frontends.onnx.ops.registry import rule
+from relayx.frontends.onnx.ops.toolkit import Extent, Integers
+from relayx.frontends.onnx.tensors import MOST_ELEMENTS, check_size, dtype_of
+from relayx.frontends.onnx.values import NeedsShapes, Value, constant, emit
+
+
+@rule("Constant")
+def literal(
+    *,
+    value: np.ndarray | None = None,
+    value_int: int | None = None,
+    value_ints: list[int] | None = None,
+    value_float: float | None = None,
+    value_floats: list[float] | None = None,
+) -> Value:
+    forms = [(value, None), (value_int, "int64"), (value_ints, "int64")]
+    forms += [(value_float, "float32"), (value_floats, "float32")]
+    given = [constant(values, dtype) for values, dtype in forms if values is not None]
+    if len(given) != 1:
+        raise tk.invalid("it does not have exactly one value")
+    return given[0]
+
+
+@rule("ConstantOfShape")
+def constant_of_shape(shape: Value, *, value: np.ndarray | None = None) -> Value:
+    fill = constant(0, "float32") if value is None else constant(value.reshape(()))
+    return tk.broadcast_to(fill, tk.unpack(shape, "shape"))
+
+
+@rule("EyeLike")
+def eye_like(x: Value, *, dtype: int = 0, k: int = 0) -> Value:
+    rows, columns = map(tk.positions, tk.extents(x))
+    return (tk.unsqueeze(rows, 1) + k).equals(columns).astype(dtype_of(dtype) if dtype else x.dtype)
+
+
+@rule("Range")
+def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
+    start, limit, delta = (tk.reshape(operand, []) for operand in (start, limit, delta))
+    step = tk.fixed(delta, "delta").item()
+    if step == 0:
+        raise tk.invalid("its step is zero")
+    if not start.is_float and (start.entries is not None or limit.entries is not None):
+        return emit("Range", start, limit, delta)
+    first, last = tk.fixed(start, "start").item(), tk.fixed(limit, "limit").item()
+    count = max(math.ceil((last - first) / step), 0)
+    check_size([count], "the result")
+    return constant(first + np.arange(count) * step, start.dtype)
+
+
+@rule("Shape")
+def shape_of(x: Value, *, start: int = 0, end: int | None = None) -> Value:
+    return tk.pack([tk.extent(x, axis) for axis in range(x.rank)[start:end]])
+
+
+@rule("Size")
+def size_of(x: Value) -> Value:
+    return constant(0).like(tk.product(tk.extents(x)))
+
+
+@rule("Reshape")
+def reshape(x: Value, shape: Integers, *, allowzero: int = 0) -> Value:
+    sizes = tk.unpack(shape, "shape")
+    return tk.reshape(
+        x, [tk.extent(x, i) if size == 0 and not allowzero else size for i, size in enumerate(sizes)]
+    )
+
+
+@rule("Flatten")
+def flatten(x: Value, *, axis: int = 1) -> Value:
+    sizes = tk.extents(x)
+    return tk.reshape(x, [tk.product(sizes[:axis]), tk.product(sizes[axis:])])
+
+
+@rule("Squeeze")
+def squeeze(x: Value, axes: Integers | None = None) -> Value:
+    if axes is None:
+        return tk.reshape(x, [size for size in tk.static(x.shape) if size != 1])
+    return tk.squeeze(x, *tk.integers(axes, "axes"))
+
+
+@rule("Unsqueeze")
+def unsqueeze(x: Value, axes: Integers) -> Value:
+    return tk.unsqueeze(x, *tk.integers(axes, "axes"))
+
+
+@rule("Transpose")
+def transpose(x: Value, *, perm: list[int] | None = None) -> Value:
+    perm = list(reversed(range(x.rank))) if perm is None else perm
+    if sorted(perm) != list(range(x.rank)):
+        raise tk.invalid(f"{perm} is not a permutation of {x.rank} axes")
+    return tk.transpose(x, perm)
+
+
+@rule("Concat")
+def concat(*parts: Value, axis: int) -> Value:
+    return tk.concat(parts, axis)
+
+
+@rule("Expand")
+def expand(x: Value, shape: Value) -> Value:
+    pairs = itertools.zip_longest(reversed(tk.extents(x)), reversed(tk.unpack(shape, "shape")), fillvalue=1)
+    return tk.broadcast_to(x, [tk.broadcast_extent(own, given) for own, given in pairs][::-1])
+
+
+@rule("Tile")
+def tile(x: Value, repeats: Value) -> Value:
+    pairs = list(zip(tk.unpack(repeats, "repeats"), tk.extents(x), strict=True))
+    spread = tk.reshape(x, [size for _, own in pairs for size in (1, own)])
+    copies = tk.broadcast_to(spread, [size for pair in pairs for size in pair])
+    return tk.reshape(copies, [tk.product(pair) for pair in pairs])
+
+
+@rule("Slice")
+def strided_slice(
+    x: Value, starts: Integers, ends: Integers, axes: Integers | None = None, steps: Value | None = None
+) -> Value:
+    firsts, lasts = tk.unpack(starts, "starts"), tk.unpack(ends, "ends")
+    chosen = tk.axes_of(range(len(firsts)) if axes is None else axes, x.rank)
+    strides = tk.integers(steps, "steps") if steps else [1] * len(firsts)
+    for axis, start, end, step in zip(chosen, firsts, lasts, strides, strict=True):
+        x = _slice_axis(x, axis, start, end, step)
+    return x
+
+
+def _slice_axis(x: Value, axis: int, start: Extent, end: Extent, step: int) -> Value:
+    size = x.shape[axis]
+    if isinstance(size, int) and isinstance(start, int) and isinstance(end, int):
+        kept = range(size)[max(start, -size) : end : step]  # unlike Python, ONNX keeps a start inside
+        if kept == range(size):
+            return x
+        if step < 0 or len(kept) < 2:
+            step = 1
+            if len(kept) > 1:
+                return tk.take(x, np.array(kept), axis)
+        start, end = (kept[0], kept[-1] + 1) if kept else (0, 0)
+    elif step < 0:
+        raise NeedsShapes
+    elif start == 0 and step == 1 and isinstance(end, int) and end >= MOST_ELEMENTS:
+        return x
+    start, end = (
+        min(max(b, -MOST_ELEMENTS), MOST_ELEMENTS) if isinstance(b, int) else b for b in (start, end)
+    )
+    return emit("Slice", x, tk.pack([start]), tk.pack([end]), axes=[axis], steps=[step])
+
+
+@rule("Split")
+def split_up(
+    x: Value, split: Integers | None = None, *, axis: int = 0, num_outputs: int = 0, outputs: int
+) -> list[Value]:
+    sizes = [] if split is None else tk.unpack(split, "split")
+    if not sizes:
+        [total], count = tk.static([x.shape[axis]]), num_outputs or outputs
+        each = -(-total // count)
+        sizes = [min(each, max(total - each * part, 0)) for part in range(count)]
+    bounds: list[Extent] = [0, *itertools.accumulate(sizes)]
+    return [tk.narrow(x, axis, start, end) for start, end in itertools.pairwise(bounds)]
+
+
+@rule("Pad")
+def pad(
+    x: Value, pads: Integers, value: Any = None, axes: Value | None = None, *, mode: str = "constant"
+) -> Value:
+    amounts, chosen = tk.integers(pads, "pads"), tk.axes_of(axes, x.rank)
+    by_axis = dict(zip(chosen, zip(amounts[: len(chosen)], amounts[len(chosen) :], strict=True), strict=True))
+    widths = [by_axis.get(axis, (0, 0)) for axis in range(x.rank)]
+    if mode == "constant":
+        return _pad_with(x, widths, tk.reshape(x.like(0 if value is None else value), []))
+    if mode not in ("edge", "reflect", "wrap"):
+        raise tk.unsupported(f"the mode {mode!r}")
+    x = tk.pad(x, [(min(before, 0), min(after, 0)) for before, after in widths])
+    for axis, (before, after) in enumerate(widths):
+        if before > 0 or after > 0:
+            [size] = tk.static([x.shape[axis]])
+            x = tk.take(x, np.pad(np.arange(size), (max(before, 0), max(after, 0)), mode), axis)
+    return x
+
+
+def _pad_with(x: Value, widths: list[tuple[int, int]], fill: Value) -> Value:
+    """TVM's pad takes a constant that a float holds exactly; any other filling is concatenated."""
+    if fill.array is not None and (x.is_float or abs(int(fill.array)) < 2**24) and x.array is None:
+        return tk.pad(x, widths, fill.array.item())
+    for axis, pair in enumerate(widths):
+        sizes = tk.extents(x)
+        before, after = (tk.broadcast_to(fill, [*sizes[:axis], max(n, 0), *sizes[axis + 1 :]]) for n in pair)
+        x = tk.concat([before, x, after], axis)
+    return tk.pad(x, [(min(before, 0), min(after, 0)) for before, after in widths])
+
+
+@rule("DepthToSpace")
+def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    batch, _, height, width = tk.extents(x)
+    depth, block = tk.static([x.shape[1]])[0] // blocksize**2, [blocksize, blocksize]
+    inner, perm = (
+        ([*block, depth], [0, 3, 4, 1, 5, 2]) if mode == "DCR" else ([depth, *block], [0, 1, 4, 2, 5, 3])
+    )
+    blocks = tk.transpose(tk.reshape(x, [batch, *inner, height, width]), perm)
+    return tk.reshape(blocks, [batch, depth, height * blocksize, width * blocksize])
+
+
+@rule("SpaceToDepth")
+def space_to_depth(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    batch, depth = tk.extents(x)[:2]
+    height, width = (size // blocksize for size in tk.static(x.shape[2:]))
+    blocks = tk.reshape(x, [batch, depth, height, blocksize, width, blocksize])
+    perm = [0, 3, 5, 1, 2, 4] if mode == "DCR" else [0, 1, 3, 5, 2, 4]
+    return tk.reshape(tk.transpose(blocks, perm), [batch, depth * blocksize**2, height, width])

@@ -1,0 +1,93 @@
+"""What the ONNX standard says about a node: its definition, and the types of its results."""
+
+import functools
+
+import onnx
+
+from relayx.errors import Error, summary
+from relayx.frontends.onnx.tensors import ELEMENT_TYPES, check_size, dtype_of, shape_of
+from relayx.frontends.onnx.values import Value
+
+NEWEST_OPSET = min(29, onnx.defs.onnx_opset_version())  # a later one may redefine an op
+_LARGEST_SHAPE_OPERAND = 1024  # elements; inference reads the values of shapes, axes and pads only
+
+
+@functools.lru_cache(maxsize=1024)
+def schema_of(op: str, opset: int) -> onnx.defs.OpSchema | None:
+    """The definition that a standard op has in an opset."""
+    try:
+        return onnx.defs.get_schema(op, opset)
+    except onnx.defs.SchemaError:
+        return None
+
+
+def has_body(schema: onnx.defs.OpSchema) -> bool:
+    """Whether the standard defines the op by other ops."""
+    return bool(schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
+
+
+def body_of(
+    schema: onnx.defs.OpSchema, node: onnx.NodeProto, inputs: list[Value | None]
+) -> onnx.FunctionProto:
+    """The standard's definition of a node by other ops, with the defaults of its attributes."""
+    if schema.has_function:  # type: ignore[attr-defined]
+        function = schema.function_body
+    else:
+        types = [(_type_of(value) if value else onnx.TypeProto()).SerializeToString() for value in inputs]
+        version = max(schema.context_dependent_function_opset_versions)  # type: ignore[attr-defined]
+        build = schema.get_context_dependent_function_with_opset_version  # type: ignore[attr-defined]
+        function = onnx.FunctionProto.FromString(build(version, node.SerializeToString(), types))
+    if not function.node:
+        raise Error("ONNX gives no definition for this use of it: export the model without it")
+    function.attribute_proto.extend(
+        a.default_value for a in schema.attributes.values() if a.default_value.name
+    )
+    return function
+
+
+def infer(
+    schema: onnx.defs.OpSchema, node: onnx.NodeProto, inputs: list[Value | None]
+) -> dict[str, onnx.TypeProto]:
+    """Validate a node, and tell its results' types as far as ONNX can."""
+    named = {name: value for name, value in zip(node.input, inputs, strict=True) if value}
+    data = {
+        name: onnx.numpy_helper.from_array(value.array)
+        for name, value in named.items()
+        if value.array is not None and value.array.size <= _LARGEST_SHAPE_OPERAND
+    }
+    types = {name: _type_of(value) for name, value in named.items()}
+    opsets = [onnx.helper.make_opsetid("", schema.since_version)]
+    try:
+        results = onnx.shape_inference.infer_node_outputs(schema, node, types, data, opset_imports=opsets)
+    except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as error:
+        operands = ", ".join(map(_describe, named.values()))
+        raise Error(f"it is invalid on {operands} ({summary(error)}): check the model and `inputs`") from None
+    for kind in results.values():
+        if kind.tensor_type.elem_type:
+            dtype_of(kind.tensor_type.elem_type)
+            check_size([dim.dim_value for dim in kind.tensor_type.shape.dim], "the result")
+    return results
+
+
+def check_result(value: Value, expected: onnx.TypeProto) -> None:
+    """Refuse a result whose type is not the one that ONNX infers: the conversion would be wrong."""
+    kind, shape = expected.tensor_type, shape_of(expected.tensor_type)
+    sizes = zip(value.shape, shape or (), strict=False)
+    if (
+        kind.elem_type not in (0, ELEMENT_TYPES[value.dtype])
+        or (shape is not None and len(shape) != value.rank)
+        or any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in sizes)
+    ):
+        raise Error(
+            f"it would yield {_describe(value)} where ONNX infers {onnx.helper.printable_type(expected)} "
+            f"{shape}: export the model without it"
+        )
+
+
+def _type_of(value: Value) -> onnx.TypeProto:
+    shape = [size if isinstance(size, int) else None for size in value.shape]
+    return onnx.helper.make_tensor_type_proto(ELEMENT_TYPES[value.dtype], shape)
+
+
+def _describe(value: Value) -> str:
+    return f"{value.dtype}[{', '.join(str(size) if isinstance(size, int) else '?' for size in value.shape)}]"

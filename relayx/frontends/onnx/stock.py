@@ -1,0 +1,16 @@
+"""The plain ops that TVM's own converters import on both generations, and the opset they are read at."""
+
+_ELEMENTWISE = """
+    Abs Neg Sign Floor Ceil Round Sqrt Exp Log Erf Sigmoid Tanh Relu IsNaN Not BitwiseNot
+    Sin Cos Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh
+    Add Sub Mul Div Pow Equal Less LessOrEqual Greater GreaterOrEqual And Or Xor
+    BitwiseAnd BitwiseOr BitwiseXor BitShift Where
+"""
+_LAYERS = "Conv ConvTranspose MaxPool AveragePool BatchNormalization Softmax LogSoftmax"
+_OTHERS = "Transpose Concat ArgMax ArgMin ScatterElements ScatterND"
+_REDUCTIONS = "ReduceSum ReduceMean ReduceProd ReduceMax ReduceMin"
+
+STOCK = {
+    **dict.fromkeys(f"{_ELEMENTWISE} {_LAYERS} {_OTHERS}".split(), 18),
+    **dict.fromkeys(_REDUCTIONS.split(), 11),  # the last with `axes` as an attribute
+}

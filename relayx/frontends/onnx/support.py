@@ -1,0 +1,77 @@
+"""Finds, before any work is done, everything in a model that cannot be imported."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+import onnx
+
+from relayx.errors import Error
+from relayx.frontends.onnx.ops import RULES
+from relayx.frontends.onnx.schemas import NEWEST_OPSET, has_body, schema_of
+
+MOST_NODES = 1_000_000
+STANDARD = ("", "ai.onnx")
+_LAYERS_SHOWN = 3
+_NOT_EXPANDED = {"Bernoulli", "SequenceMap"}  # their bodies need random numbers or sequences
+
+FunctionKey = tuple[str, str, str]
+
+
+def function_key(item: onnx.NodeProto | onnx.FunctionProto) -> FunctionKey:
+    """What ties a call to one of the model's own functions."""
+    return item.domain, item.op_type if isinstance(item, onnx.NodeProto) else item.name, item.overload
+
+
+def layer_name(node: onnx.NodeProto) -> str:
+    """The node's name; a nameless node goes by its first output."""
+    return node.name or next(filter(None, node.output), node.op_type)
+
+
+def opset_of(owner: onnx.ModelProto | onnx.FunctionProto, default: int = 1) -> int:
+    """The version of the standard ops that a model or function uses."""
+    version = next((entry.version for entry in owner.opset_import if entry.domain in STANDARD), default)
+    if not 1 <= version <= NEWEST_OPSET:
+        raise Error(f"the model uses opset {version}: export it with an opset from 9 to {NEWEST_OPSET}")
+    return version
+
+
+def check_support(model: onnx.ModelProto) -> None:
+    """Raise one error that lists every unsupported op with its layers."""
+    functions = {function_key(function): function for function in model.functions}
+    pending = [(model.graph.node, opset_of(model))]
+    called = set()
+    unsupported = defaultdict(list)
+    while pending:
+        nodes, opset = pending.pop()
+        if len(nodes) > MOST_NODES:
+            raise Error(f"the model has over {MOST_NODES:,} nodes: split it")
+        for node in _nested(nodes):
+            if (key := function_key(node)) not in functions:
+                if not _is_supported(node, opset):
+                    op = node.op_type if node.domain in STANDARD else f"{node.domain}.{node.op_type}"
+                    unsupported[op].append(layer_name(node))
+            elif key not in called:
+                called.add(key)
+                pending.append((functions[key].node, opset_of(functions[key], opset)))
+    if unsupported:
+        listed = "; ".join(f"{op} ({_some(layers)})" for op, layers in unsupported.items())
+        raise Error(f"unsupported ONNX ops, to be left out of the export or replaced: {listed}")
+
+
+def _nested(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    for node in nodes:
+        yield node
+        for attribute in node.attribute:
+            yield from _nested(attribute.g.node)
+
+
+def _is_supported(node: onnx.NodeProto, opset: int) -> bool:
+    schema = schema_of(node.op_type, opset) if node.domain in STANDARD else None
+    return schema is not None and (
+        node.op_type in RULES or (has_body(schema) and node.op_type not in _NOT_EXPANDED)
+    )
+
+
+def _some(layers: list[str]) -> str:
+    rest = len(layers) - _LAYERS_SHOWN
+    return ", ".join(map(repr, layers[:_LAYERS_SHOWN])) + (f" and {rest} more" if rest > 0 else "")

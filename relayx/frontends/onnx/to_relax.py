@@ -1,0 +1,145 @@
+"""Drives the converters of Relax's ONNX importer, and replaces those that emit TIR, guess or fail.
+
+The block builder's `function` and `dataflow` scopes share one stack between threads, so bindings are
+collected here, where each call also gets its span.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import tvm
+from tvm import relax, tirx
+from tvm.relax.frontend.onnx import onnx_frontend as stock
+
+from relayx.frontends.inputs import Input
+from relayx.frontends.onnx.stock import STOCK
+from relayx.frontends.onnx.values import Branch, Importer, NeedsShapes, Value
+
+_CONVERTERS = stock._get_convert_map()
+_STOCK = {**STOCK, "MatMul": 18, "LayerNormalization": 18}
+
+
+class RelaxImporter(Importer):
+    def __init__(self) -> None:
+        self.builder = relax.BlockBuilder()
+        self.bindings: list[relax.Binding] = []
+        self.dimensions: dict[str, tirx.Var] = {}
+
+    def parameter(self, declared: Input) -> Value:
+        shape = tuple(
+            size if isinstance(size, int) else self._dimension(size) for size in declared.shape or ()
+        )
+        param = relax.Var(declared.name, relax.TensorType(shape, declared.dtype))
+        self.builder.begin_scope([param])  # tells the builder that its dimensions are not negative
+        return Value(shape, str(declared.dtype), param)
+
+    def convert(self, op: str, inputs: list[Value], attrs: dict[str, Any]) -> Value:
+        operands = stock.onnx_input(map(_expr, inputs))
+        self.builder._begin_binding_block()
+        if op in _REPLACED:
+            result = _REPLACED[op](*inputs, **attrs)
+        else:
+            converter = _CONVERTERS[op].get_converter(_STOCK[op])
+            result = converter(
+                self.builder, operands, {**attrs, "tvm_custom": {"name": self.layer}}, [{}, {}]
+            )
+        var = self.builder.emit(result[0] if isinstance(result, relax.Tuple) else result)
+        self.bindings.extend(map(self._with_span, self.builder._end_block().bindings))
+        return _value(var)
+
+    def branch(self, condition: Value, then: Branch, otherwise: Branch) -> list[Value]:
+        choice = relax.If(_expr(condition), self._scoped(then), self._scoped(otherwise), self._span())
+        self.builder._begin_binding_block()
+        var = self.builder.emit(choice)
+        results = [var]
+        if isinstance(var.ty, relax.TupleType):
+            results = [self.builder.emit(relax.TupleGetItem(var, i)) for i in range(len(var.ty.fields))]
+        self.bindings.extend(self.builder._end_block().bindings)
+        return [_value(result) for result in results]
+
+    def module(self, params: list[Value], outputs: list[Value]) -> tvm.IRModule:
+        body = self.builder.normalize(self._body(outputs))
+        main = relax.Function([param.expr for param in params], body).with_attr("global_symbol", "main")
+        module = tvm.IRModule({"main": relax.analysis.remove_all_unused(main)})
+        return relax.transform.ConvertToDataflow(min_size=1)(module)
+
+    def _dimension(self, name: str | None) -> tirx.Var:
+        name = name or f"unnamed{len(self.dimensions)}"
+        return self.dimensions.setdefault(name, tirx.Var(name, "int64"))
+
+    def _scoped(self, branch: Branch) -> relax.SeqExpr:
+        outer, self.bindings = self.bindings, []
+        body = self._body(branch())
+        self.bindings = outer
+        return body
+
+    def _body(self, outputs: list[Value]) -> relax.SeqExpr:
+        result = _expr(outputs[0]) if len(outputs) == 1 else relax.Tuple([_expr(value) for value in outputs])
+        return relax.SeqExpr([relax.BindingBlock(self.bindings)], result)
+
+    def _with_span(self, binding: relax.Binding) -> relax.Binding:
+        call = binding.value
+        if not isinstance(binding, relax.VarBinding) or not isinstance(call, relax.Call):
+            return binding
+        return relax.VarBinding(
+            binding.var, relax.Call(call.op, call.args, call.attrs, call.ty_args, self._span(), call.ty)
+        )
+
+    def _span(self) -> tvm.ir.Span:
+        return tvm.ir.Span(tvm.ir.SourceName(self.layer), 0, 0, 0, 0)
+
+
+def _expr(value: Value) -> relax.Expr:
+    if value.expr is None:
+        value.expr = relax.const(tvm.runtime.tensor(value.array))
+    return value.expr
+
+
+def _value(var: relax.Var) -> Value:
+    if not isinstance(var.ty.shape, relax.ShapeExpr):
+        raise NeedsShapes
+    shape = tuple(size.value if isinstance(size, tirx.IntImm) else size for size in var.ty.shape.values)
+    return Value(shape, str(var.ty.dtype.dtype), var)
+
+
+def _sizes(value: Value) -> Any:
+    if value.known is None:
+        raise NeedsShapes
+    return value.known.tolist()
+
+
+def _reshape(x: Value, shape: Value) -> relax.Expr:
+    sizes = _sizes(shape)
+    inferred = any(isinstance(size, int) and size < 0 for size in sizes)
+    return relax.op.reshape(x.expr, sizes if inferred else relax.ShapeExpr(sizes))
+
+
+def _pad(x: Value, widths: list[tuple[int, int]], fill: Any) -> relax.Expr:
+    return relax.op.nn.pad(x.expr, [width for pair in widths for width in pair], "constant", float(fill))
+
+
+def _resize(x: Value, size: list[int], method: str, coordinates: str) -> relax.Expr:
+    return relax.op.image.resize2d(
+        x.expr, size, method=method, coordinate_transformation_mode=coordinates, rounding_method="floor"
+    )
+
+
+_REPLACED: dict[str, Callable[..., relax.Expr]] = {
+    "Shape": lambda x: relax.op.shape_to_tensor(relax.ShapeExpr(x.shape)),
+    "Cast": lambda x, dtype: relax.op.astype(x.expr, dtype),
+    "Reshape": _reshape,
+    "Expand": lambda x, shape: relax.op.broadcast_to(x.expr, relax.ShapeExpr(_sizes(shape))),
+    "Slice": lambda x, starts, ends, axes, steps: relax.op.strided_slice(
+        x.expr, axes, _sizes(starts), _sizes(ends), steps
+    ),
+    "Pad": _pad,
+    "Resize": _resize,
+    "Range": lambda start, end, step: relax.op.arange(_sizes(start), _sizes(end), _sizes(step), start.dtype),
+    "Gather": lambda x, indices, axis: relax.op.take(x.expr, indices.expr, axis, mode="fast"),
+    "Clip": lambda x, low, high: relax.op.clip(x.expr, low, high),
+    "Max": lambda a, b: relax.op.maximum(a.expr, b.expr),
+    "Min": lambda a, b: relax.op.minimum(a.expr, b.expr),
+    "Mod": lambda a, b: relax.op.mod(a.expr, b.expr),
+    "CumSum": lambda x, axis: relax.op.cumsum(x.expr, axis),
+    "ArgSort": lambda x, axis, ascending: relax.op.argsort(x.expr, axis, not ascending, "int64"),
+}

@@ -1,0 +1,180 @@
+"""Drives the converters of Relay's ONNX importer, and replaces those that fold, guess or fail.
+
+They infer and fold the whole expression that they are given. So each gets stand-in variables, and the
+real operands are put in afterwards: an import is linear in the size of the graph.
+"""
+
+import functools
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relay
+from tvm.relay.frontend import onnx as stock
+
+from relayx.errors import Error
+from relayx.frontends.inputs import Input
+from relayx.frontends.onnx.ops.toolkit import (
+    broadcast_extent,
+    broadcast_to,
+    extent,
+    extents,
+    product,
+    reshape,
+    transpose,
+)
+from relayx.frontends.onnx.stock import STOCK
+from relayx.frontends.onnx.values import Branch, Importer, Value, emit
+
+
+class RelayImporter(Importer):
+    def parameter(self, declared: Input) -> Value:
+        shape = tuple(size if isinstance(size, int) else relay.Any() for size in declared.shape or ())
+        return Value(shape, str(declared.dtype), relay.var(declared.name, shape=shape, dtype=declared.dtype))
+
+    def convert(self, op: str, inputs: list[Value], attrs: dict[str, Any]) -> Value:
+        if op == "MatMul":
+            return _matmul(*inputs)
+        stand_ins = [replace(x, expr=relay.var("x", shape=x.shape, dtype=x.dtype)) for x in inputs]
+        if op in _REPLACED:
+            result = _REPLACED[op](*stand_ins, **attrs)
+        else:
+            operands = stock.onnx_input(x.expr for x in stand_ins)
+            result = _converters(STOCK[op])[op](operands, {**attrs, "tvm_custom": {"name": self.layer}}, {})
+        if isinstance(result, relay.expr.TupleWrapper):
+            result = result.astuple().fields[0]
+        kind = relay.transform.InferTypeLocal(result)
+        shape = tuple(size.value if isinstance(size, tvm.tir.IntImm) else relay.Any() for size in kind.shape)
+        actual = {stand_in.expr: _expr(x) for stand_in, x in zip(stand_ins, inputs, strict=True)}
+        return Value(shape, str(kind.dtype), _Splice(actual, self._span()).visit(result))
+
+    def branch(self, condition: Value, then: Branch, otherwise: Branch) -> list[Value]:
+        first, second = then(), otherwise()
+        choice = relay.If(_expr(condition), _pack(first), _pack(second), self._span())
+        if len(first) == 1:
+            return [Value(first[0].shape, first[0].dtype, choice)]
+        return [
+            Value(x.shape, x.dtype, relay.TupleGetItem(choice, i, self._span())) for i, x in enumerate(first)
+        ]
+
+    def module(self, params: list[Value], outputs: list[Value]) -> tvm.IRModule:
+        main = relay.Function([param.expr for param in params], _pack(outputs))
+        return relay.transform.InferType()(tvm.IRModule({"main": main}))
+
+    def _span(self) -> tvm.ir.Span:
+        return tvm.ir.Span(tvm.ir.SourceName(self.layer), 0, 0, 0, 0)
+
+
+class _Splice(relay.ExprMutator):
+    """Rebuilds a converter's result on the real operands, with a span on each call."""
+
+    def __init__(self, operands: dict[relay.Var, relay.Expr], span: tvm.ir.Span) -> None:
+        super().__init__()
+        self.memo_map.update(operands)
+        self.span = span
+
+    def visit_call(self, call: relay.Call) -> relay.Call:
+        return relay.Call(call.op, [self.visit(arg) for arg in call.args], call.attrs, span=self.span)
+
+
+@functools.cache
+def _converters(opset: int) -> dict[str, Callable[..., Any]]:
+    return stock._get_convert_map(opset)
+
+
+def _expr(value: Value) -> relay.Expr:
+    if value.expr is None:
+        value.expr = relay.Constant(tvm.nd.array(value.array))
+    return value.expr
+
+
+def _pack(values: list[Value]) -> relay.Expr:
+    return _expr(values[0]) if len(values) == 1 else relay.Tuple([_expr(value) for value in values])
+
+
+def _matmul(a: Value, b: Value) -> Value:
+    """Relay multiplies a matrix or one batch of them, and wants the second operand transposed."""
+    rows, depth, columns = extent(a, -2), extent(b, -2), extent(b, -1)
+    if b.rank == 2:
+        flat = reshape(a, [product(extents(a)[:-1]), depth]) if a.rank > 2 else a
+        result = emit("Dense", flat, transpose(b, [1, 0]))
+        return reshape(result, [*extents(a)[:-1], columns]) if a.rank > 2 else result
+    rank = max(a.rank, b.rank)
+    left, right = ([1] * (rank - x.rank) + extents(x)[:-2] for x in (a, b))
+    batch = [broadcast_extent(*pair) for pair in zip(left, right, strict=True)]
+    a = reshape(broadcast_to(a, [*batch, rows, extent(a, -1)]), [product(batch), rows, depth])
+    b = reshape(broadcast_to(b, [*batch, depth, columns]), [product(batch), depth, columns])
+    return reshape(emit("BatchMatMul", a, transpose(b, [0, 2, 1])), [*batch, rows, columns])
+
+
+def _with_known_sizes(result: relay.Expr, shape: Value) -> relay.Expr:
+    """An op that takes its shape at run time has no static dimension: give it back those that are known."""
+    if shape.entries is None:
+        raise Error("its shape is computed from data: export the model with a constant shape here")
+    return relay.reshape(
+        result, [size if isinstance(size, int) and size > 0 else 0 for size in shape.entries]
+    )
+
+
+def _reshape(x: Value, shape: Value) -> relay.Expr:
+    if shape.array is not None:
+        return relay.reshape(x.expr, shape.array.tolist(), allowzero=0 in shape.array)
+    return _with_known_sizes(relay.reshape(x.expr, shape.expr), shape)
+
+
+def _expand(x: Value, shape: Value) -> relay.Expr:
+    if shape.array is not None:
+        return relay.broadcast_to(x.expr, shape.array.tolist())
+    return _with_known_sizes(relay.broadcast_to(x.expr, shape.expr), shape)
+
+
+def _slice(x: Value, starts: Value, ends: Value, axes: list[int], steps: list[int]) -> relay.Expr:
+    """Relay's own slice mishandles dynamic axes and bounds, so those are cut by taking a range."""
+    if starts.array is not None and ends.array is not None and all(isinstance(x.shape[a], int) for a in axes):
+        return relay.strided_slice(x.expr, starts.array.tolist(), ends.array.tolist(), steps, axes)
+    result, zero = x.expr, relay.const(0, "int64")
+    for position, (axis, step) in enumerate(zip(axes, steps, strict=True)):
+        size = relay.take(relay.shape_of(x.expr, "int64"), relay.const(axis))
+        bounds = [relay.take(bound.expr, relay.const(position)) for bound in (starts, ends)]
+        start, end = (
+            relay.minimum(relay.maximum(relay.where(b < zero, b + size, b), zero), size) for b in bounds
+        )
+        indices = relay.arange(start, relay.maximum(start, end), relay.const(step, "int64"), "int64")
+        result = relay.take(result, indices, axis, mode="fast")
+    return result
+
+
+def _pad(x: Value, widths: list[tuple[int, int]], fill: Any) -> relay.Expr:
+    return relay.nn.pad(x.expr, widths, relay.const(np.asarray(fill, x.dtype), x.dtype))
+
+
+def _resize(x: Value, size: list[int], method: str, coordinates: str) -> relay.Expr:
+    return relay.image.resize2d(
+        x.expr, size, method=method, coordinate_transformation_mode=coordinates, rounding_method="floor"
+    )
+
+
+_REPLACED: dict[str, Callable[..., relay.Expr]] = {
+    "Shape": lambda x: relay.shape_of(x.expr, "int64"),
+    "Cast": lambda x, dtype: relay.cast(x.expr, dtype),
+    "Reshape": _reshape,
+    "Expand": _expand,
+    "Slice": _slice,
+    "Pad": _pad,
+    "Resize": _resize,
+    "Range": lambda start, end, step: relay.arange(start.expr, end.expr, step.expr, start.dtype),
+    "Gather": lambda x, indices, axis: relay.take(x.expr, indices.expr, axis, mode="fast"),
+    "Clip": lambda x, low, high: relay.clip(x.expr, low, high),
+    "Max": lambda a, b: relay.maximum(a.expr, b.expr),
+    "Min": lambda a, b: relay.minimum(a.expr, b.expr),
+    "Mod": lambda a, b: relay.mod(a.expr, b.expr),
+    "CumSum": lambda x, axis: relay.cumsum(x.expr, axis),
+    "ArgSort": lambda x, axis, ascending: relay.argsort(x.expr, axis, ascending, "int64"),
+    "Dense": lambda x, weight: relay.nn.dense(x.expr, weight.expr),
+    "BatchMatMul": lambda a, b: relay.nn.batch_matmul(a.expr, b.expr),
+    "LayerNormalization": lambda x, scale, bias, epsilon: relay.nn.layer_norm(
+        x.expr, scale.expr, bias.expr, epsilon=epsilon
+    ),
+}

@@ -1,0 +1,192 @@
+"""Takes a graph's nodes in order, into subgraphs and function bodies, and hands each to its rule."""
+
+from __future__ import annotations
+
+import itertools
+from collections import ChainMap
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from relayx.errors import Error, summary
+from relayx.frontends.onnx import schemas
+from relayx.frontends.onnx.ops import RULES
+from relayx.frontends.onnx.support import (
+    MOST_NODES,
+    FunctionKey,
+    check_support,
+    function_key,
+    layer_name,
+    opset_of,
+)
+from relayx.frontends.onnx.tensors import dtype_of, shape_of, to_array
+from relayx.frontends.onnx.values import IMPORTER, NeedsShapes, Value, constant
+
+_DEEPEST = 32  # subgraphs and function calls inside one another
+
+Scope = ChainMap[str, Value]
+
+
+class _LayerError(Error):
+    """An error that already names its layer."""
+
+
+@dataclass(frozen=True)
+class Walk:
+    """The setting in which a list of nodes is read."""
+
+    opset: int
+    functions: Mapping[FunctionKey, onnx.FunctionProto]
+    folder: Path | None
+    visits: Iterator[int] = field(default_factory=itertools.count)
+    depth: int = 0
+    arguments: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)  # of the calling node
+    caller: onnx.NodeProto | None = None  # the standard op whose definition this is
+
+    @classmethod
+    def start(cls, model: onnx.ModelProto, folder: Path | None) -> Walk:
+        check_support(model)
+        return cls(
+            opset_of(model), {function_key(function): function for function in model.functions}, folder
+        )
+
+    def main(self, graph: onnx.GraphProto, params: dict[str, Value]) -> list[Value]:
+        """The outputs of the model's graph."""
+        return self._graph(graph, ChainMap(dict(params)))
+
+    def _graph(self, graph: onnx.GraphProto, scope: Scope) -> list[Value]:
+        if graph.sparse_initializer:
+            raise Error("sparse initializers are not supported: export the model with dense weights")
+        for tensor in graph.initializer:
+            scope[tensor.name] = constant(to_array(tensor, self.folder))
+        return self._nodes(graph.node, scope, [output.name for output in graph.output])
+
+    def _nodes(self, nodes: Iterable[onnx.NodeProto], scope: Scope, outputs: Sequence[str]) -> list[Value]:
+        if self.depth > _DEEPEST:
+            raise Error(f"subgraphs and functions nest over {_DEEPEST} deep: export a flatter model")
+        importer = IMPORTER.get()
+        outer = importer.layer
+        for node in nodes:
+            if next(self.visits) > MOST_NODES:
+                raise Error(f"the model unrolls to over {MOST_NODES:,} nodes: export a smaller one")
+            source = self.caller or node
+            importer.layer = layer_name(source)
+            try:
+                results = self._node(self._with_arguments(node), scope)
+            except _LayerError:
+                raise
+            except Exception as error:  # TVM's converters refuse with exceptions of any type
+                reason = _reason(error, [scope.get(name) for name in node.input])
+                raise _LayerError(f"layer {layer_name(source)!r} ({source.op_type}): {reason}") from error
+            scope.update((name, value) for name, value in zip(node.output, results, strict=False) if name)
+        importer.layer = outer
+        return [_look_up(scope, name) for name in outputs]
+
+    def _node(self, node: onnx.NodeProto, scope: Scope) -> list[Value]:
+        inputs = [_look_up(scope, name) if name else None for name in node.input]
+        if function := self.functions.get(function_key(node)):
+            return self._call(function, node, inputs)
+        schema = schemas.schema_of(node.op_type, self.opset)
+        if schema is None or not (node.op_type in RULES or schemas.has_body(schema)):
+            raise Error(f"it needs the unsupported op {node.op_type}: export the model without it")
+        # ONNX cannot infer a subgraph apart from its scope, and would copy a constant's weights.
+        opaque = any(attribute.HasField("g") for attribute in node.attribute) or node.op_type == "Constant"
+        types = {} if opaque else schemas.infer(schema, node, inputs)
+        expected = [types.get(name, onnx.TypeProto()) for name in node.output]
+        if empty := _empty_results(expected):
+            return empty
+        if node.op_type in RULES:
+            attrs = {attribute.name: self._attribute(attribute, scope) for attribute in node.attribute}
+            results = RULES[node.op_type](inputs, attrs, opset=self.opset, outputs=_output_count(node))
+        else:
+            inside = replace(self, caller=self.caller or node)
+            results = inside._call(schemas.body_of(schema, node, inputs), node, inputs)
+        if len(results) < _output_count(node):
+            raise Error(f"only its first {len(results)} outputs are supported: export it without the others")
+        for name, value, kind in zip(node.output, results, expected, strict=False):
+            if name:
+                schemas.check_result(value, kind)
+        return results
+
+    def _call(
+        self, function: onnx.FunctionProto, node: onnx.NodeProto, inputs: list[Value | None]
+    ) -> list[Value]:
+        given = {name: value for name, value in zip(function.input, inputs, strict=False) if value}
+        absent = set(function.input) - set(given)
+        for inner in (body := list(onnx.GraphProto(node=function.node).node)):
+            inner.input[:] = ["" if name in absent else name for name in inner.input]
+        inside = replace(
+            self,
+            opset=opset_of(function, self.opset),
+            depth=self.depth + 1,
+            arguments={
+                attribute.name: attribute for attribute in (*function.attribute_proto, *node.attribute)
+            },
+        )
+        # An output that the caller leaves out may have no definition: the first one asked for fills its place.
+        wanted = [
+            formal if actual else "" for formal, actual in zip(function.output, node.output, strict=False)
+        ]
+        return inside._nodes(body, ChainMap(given), [name or next(filter(None, wanted)) for name in wanted])
+
+    def _with_arguments(self, node: onnx.NodeProto) -> onnx.NodeProto:
+        """The node, with the caller's attributes in place of references to them."""
+        if not any(attribute.ref_attr_name for attribute in node.attribute):
+            return node
+        bound = onnx.NodeProto()
+        bound.CopyFrom(node)
+        del bound.attribute[:]
+        for attribute in node.attribute:
+            if (
+                actual := self.arguments.get(attribute.ref_attr_name)
+                if attribute.ref_attr_name
+                else attribute
+            ):
+                bound.attribute.append(actual)
+                bound.attribute[-1].name = attribute.name
+        return bound
+
+    def _attribute(self, attribute: onnx.AttributeProto, scope: Scope) -> Any:
+        """An attribute as rules take it. A subgraph becomes a function of its inputs."""
+        value = onnx.helper.get_attribute_value(attribute)
+        if isinstance(value, onnx.TensorProto):
+            return to_array(value, self.folder)
+        if isinstance(value, onnx.GraphProto):
+            inside, names = replace(self, depth=self.depth + 1), [info.name for info in value.input]
+            return lambda *args: inside._graph(value, scope.new_child(dict(zip(names, args, strict=False))))
+        if attribute.type == onnx.AttributeProto.STRINGS:
+            return [text.decode() for text in value]
+        return value.decode() if isinstance(value, bytes) else value
+
+
+def _look_up(scope: Scope, name: str) -> Value:
+    if name not in scope:
+        raise Error(f"the value {name!r} is used before any node yields it: export the model again")
+    return scope[name]
+
+
+def _output_count(node: onnx.NodeProto) -> int:
+    return max((index + 1 for index, name in enumerate(node.output) if name), default=0)
+
+
+def _empty_results(types: list[onnx.TypeProto]) -> list[Value]:
+    """The results, if none of them has any elements."""
+    results = []
+    for kind in types:
+        shape: Any = shape_of(kind.tensor_type) or ()
+        if 0 not in shape or not all(isinstance(size, int) for size in shape):
+            return []
+        results.append(constant(np.empty(shape, dtype_of(kind.tensor_type.elem_type))))
+    return results
+
+
+def _reason(error: Exception, inputs: list[Value | None]) -> str:
+    if isinstance(error, Error):
+        return str(error)
+    if any(value and not value.is_static for value in inputs):
+        return str(NeedsShapes())
+    return f"it cannot be imported ({summary(error)}): check the model, or export it without this op"
