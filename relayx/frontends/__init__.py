@@ -2,7 +2,6 @@
 
 import os
 
-
 import tvm
 from onnx import ModelProto
 

@@ -11,6 +11,10 @@ from relayx.frontends.onnx.values import Value
 NEWEST_OPSET = min(29, onnx.defs.onnx_opset_version())  # a later one may redefine an op
 _LARGEST_SHAPE_OPERAND = 1024  # elements; inference reads the values of shapes, axes and pads only
 
+# Inference cannot see a subgraph's scope, would copy a constant's weights, and rejects the vectors of one
+# element that exporters give to Range.
+_NOT_INFERRED = {"If", "Loop", "Scan", "Constant", "Range"}
+
 
 @functools.lru_cache(maxsize=1024)
 def schema_of(op: str, opset: int) -> onnx.defs.OpSchema | None:
@@ -49,6 +53,8 @@ def infer(
     schema: onnx.defs.OpSchema, node: onnx.NodeProto, inputs: list[Value | None]
 ) -> dict[str, onnx.TypeProto]:
     """Validate a node, and tell its results' types as far as ONNX can."""
+    if node.op_type in _NOT_INFERRED:
+        return {}
     named = {name: value for name, value in zip(node.input, inputs, strict=True) if value}
     data = {
         name: onnx.numpy_helper.from_array(value.array)
@@ -60,7 +66,7 @@ def infer(
     try:
         results = onnx.shape_inference.infer_node_outputs(schema, node, types, data, opset_imports=opsets)
     except (onnx.checker.ValidationError, onnx.shape_inference.InferenceError, ValueError) as error:
-        operands = ", ".join(map(_describe, named.values()))
+        operands = ", ".join(map(str, named.values()))
         raise Error(f"it is invalid on {operands} ({summary(error)}): check the model and `inputs`") from None
     for kind in results.values():
         if kind.tensor_type.elem_type:
@@ -79,7 +85,7 @@ def check_result(value: Value, expected: onnx.TypeProto) -> None:
         or any(isinstance(a, int) and isinstance(b, int) and a != b for a, b in sizes)
     ):
         raise Error(
-            f"it would yield {_describe(value)} where ONNX infers {onnx.helper.printable_type(expected)} "
+            f"it would yield {value} where ONNX infers {onnx.helper.printable_type(expected)} "
             f"{shape}: export the model without it"
         )
 
@@ -87,7 +93,3 @@ def check_result(value: Value, expected: onnx.TypeProto) -> None:
 def _type_of(value: Value) -> onnx.TypeProto:
     shape = [size if isinstance(size, int) else None for size in value.shape]
     return onnx.helper.make_tensor_type_proto(ELEMENT_TYPES[value.dtype], shape)
-
-
-def _describe(value: Value) -> str:
-    return f"{value.dtype}[{', '.join(str(size) if isinstance(size, int) else '?' for size in value.shape)}]"

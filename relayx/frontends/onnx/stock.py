@@ -1,13 +1,13 @@
 """The plain ops that TVM's own converters import on both generations, and the opset they are read at."""
 
 _ELEMENTWISE = """
-    Abs Neg Sign Floor Ceil Round Sqrt Exp Log Erf Sigmoid Tanh Relu IsNaN Not BitwiseNot
+    Abs Neg Floor Ceil Sqrt Exp Log Erf Sigmoid Tanh Relu IsNaN Not BitwiseNot
     Sin Cos Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh
     Add Sub Mul Div Pow Equal Less LessOrEqual Greater GreaterOrEqual And Or Xor
-    BitwiseAnd BitwiseOr BitwiseXor BitShift Where
+    BitwiseAnd BitwiseOr BitwiseXor Where
 """
-_LAYERS = "Conv ConvTranspose MaxPool AveragePool BatchNormalization Softmax LogSoftmax"
-_OTHERS = "Transpose Concat ArgMax ArgMin ScatterElements ScatterND"
+_LAYERS = "Conv ConvTranspose MaxPool AveragePool BatchNormalization Softmax"
+_OTHERS = "Transpose Concat ArgMax ArgMin ScatterElements"
 _REDUCTIONS = "ReduceSum ReduceMean ReduceProd ReduceMax ReduceMin"
 
 STOCK = {

@@ -4,7 +4,8 @@ The block builder's `function` and `dataflow` scopes share one stack between thr
 collected here, where each call also gets its span.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import tvm
@@ -35,33 +36,37 @@ class RelaxImporter(Importer):
 
     def convert(self, op: str, inputs: list[Value], attrs: dict[str, Any]) -> Value:
         operands = stock.onnx_input(map(_expr, inputs))
-        self.builder._begin_binding_block()
-        if op in _REPLACED:
-            result = _REPLACED[op](*inputs, **attrs)
-        else:
-            converter = _CONVERTERS[op].get_converter(_STOCK[op])
-            result = converter(
-                self.builder, operands, {**attrs, "tvm_custom": {"name": self.layer}}, [{}, {}]
-            )
-        var = self.builder.emit(result[0] if isinstance(result, relax.Tuple) else result)
-        self.bindings.extend(map(self._with_span, self.builder._end_block().bindings))
-        return _value(var)
+        with self._recording():
+            if op in _REPLACED:
+                result = _REPLACED[op](*inputs, **attrs)
+            else:
+                converter = _CONVERTERS[op].get_converter(_STOCK[op])
+                attrs = {**attrs, "tvm_custom": {"name": self.layer}}
+                result = converter(self.builder, operands, attrs, [{}, {}])
+            return _value(self.builder.emit(result[0] if isinstance(result, relax.Tuple) else result))
 
     def branch(self, condition: Value, then: Branch, otherwise: Branch) -> list[Value]:
         choice = relax.If(_expr(condition), self._scoped(then), self._scoped(otherwise), self._span())
-        self.builder._begin_binding_block()
-        var = self.builder.emit(choice)
-        results = [var]
-        if isinstance(var.ty, relax.TupleType):
-            results = [self.builder.emit(relax.TupleGetItem(var, i)) for i in range(len(var.ty.fields))]
-        self.bindings.extend(self.builder._end_block().bindings)
-        return [_value(result) for result in results]
+        with self._recording():
+            var = self.builder.emit(choice)
+            if not isinstance(var.ty, relax.TupleType):
+                return [_value(var)]
+            return [_value(self.builder.emit(relax.TupleGetItem(var, i))) for i in range(len(var.ty.fields))]
 
     def module(self, params: list[Value], outputs: list[Value]) -> tvm.IRModule:
         body = self.builder.normalize(self._body(outputs))
         main = relax.Function([param.expr for param in params], body).with_attr("global_symbol", "main")
         module = tvm.IRModule({"main": relax.analysis.remove_all_unused(main)})
         return relax.transform.ConvertToDataflow(min_size=1)(module)
+
+    @contextmanager
+    def _recording(self) -> Iterator[None]:
+        """Collect the bindings that are emitted meanwhile."""
+        self.builder._begin_binding_block()
+        try:
+            yield
+        finally:
+            self.bindings.extend(map(self._with_span, self.builder._end_block().bindings))
 
     def _dimension(self, name: str | None) -> tirx.Var:
         name = name or f"unnamed{len(self.dimensions)}"
@@ -90,7 +95,9 @@ class RelaxImporter(Importer):
 
 
 def _expr(value: Value) -> relax.Expr:
-    if value.expr is None:
+    if value.expr is None and 0 in value.shape:  # the VM cannot hold an empty constant
+        value.expr = relax.op.zeros(value.shape, value.dtype)
+    elif value.expr is None:
         value.expr = relax.const(tvm.runtime.tensor(value.array))
     return value.expr
 
@@ -140,6 +147,8 @@ _REPLACED: dict[str, Callable[..., relax.Expr]] = {
     "Max": lambda a, b: relax.op.maximum(a.expr, b.expr),
     "Min": lambda a, b: relax.op.minimum(a.expr, b.expr),
     "Mod": lambda a, b: relax.op.mod(a.expr, b.expr),
+    "ShiftLeft": lambda a, b: relax.op.left_shift(a.expr, b.expr),
+    "ShiftRight": lambda a, b: relax.op.right_shift(a.expr, b.expr),
     "CumSum": lambda x, axis: relax.op.cumsum(x.expr, axis),
     "ArgSort": lambda x, axis, ascending: relax.op.argsort(x.expr, axis, not ascending, "int64"),
 }

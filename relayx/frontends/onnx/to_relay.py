@@ -170,6 +170,8 @@ _REPLACED: dict[str, Callable[..., relay.Expr]] = {
     "Max": lambda a, b: relay.maximum(a.expr, b.expr),
     "Min": lambda a, b: relay.minimum(a.expr, b.expr),
     "Mod": lambda a, b: relay.mod(a.expr, b.expr),
+    "ShiftLeft": lambda a, b: relay.left_shift(a.expr, b.expr),
+    "ShiftRight": lambda a, b: relay.right_shift(a.expr, b.expr),
     "CumSum": lambda x, axis: relay.cumsum(x.expr, axis),
     "ArgSort": lambda x, axis, ascending: relay.argsort(x.expr, axis, ascending, "int64"),
     "Dense": lambda x, weight: relay.nn.dense(x.expr, weight.expr),

@@ -53,6 +53,9 @@ class Value:
     def known(self) -> np.ndarray | None:
         return self.entries if self.array is None else self.array
 
+    def __str__(self) -> str:
+        return f"{self.dtype}[{', '.join(str(n) if isinstance(n, int) else '?' for n in self.shape)}]"
+
     def like(self, other: Any) -> Value:
         return other if isinstance(other, Value) else constant(other, self.dtype)
 

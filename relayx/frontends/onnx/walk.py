@@ -93,9 +93,7 @@ class Walk:
         schema = schemas.schema_of(node.op_type, self.opset)
         if schema is None or not (node.op_type in RULES or schemas.has_body(schema)):
             raise Error(f"it needs the unsupported op {node.op_type}: export the model without it")
-        # ONNX cannot infer a subgraph apart from its scope, and would copy a constant's weights.
-        opaque = any(attribute.HasField("g") for attribute in node.attribute) or node.op_type == "Constant"
-        types = {} if opaque else schemas.infer(schema, node, inputs)
+        types = schemas.infer(schema, node, inputs)
         expected = [types.get(name, onnx.TypeProto()) for name in node.output]
         if empty := _empty_results(expected):
             return empty
@@ -127,7 +125,7 @@ class Walk:
                 attribute.name: attribute for attribute in (*function.attribute_proto, *node.attribute)
             },
         )
-        # An output that the caller leaves out may have no definition: the first one asked for fills its place.
+        # An output that the caller leaves out may have no definition: another fills its place.
         wanted = [
             formal if actual else "" for formal, actual in zip(function.output, node.output, strict=False)
         ]

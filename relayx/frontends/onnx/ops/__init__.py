@@ -1,14 +1,20 @@
 """Each supported ONNX op, restated in plain ops. Importing a family registers its rules."""
 
-from relayx.frontends.onnx.ops import (
+from relayx.frontends.onnx.ops import (  # noqa: F401
+    activations,
+    control,
+    convolution,
     elementwise,
     indexing,
     linear,
     normalisation,
+    pooling,
+    quantised,
+    recurrent,
     reductions,
+    resampling,
     shapes,
-    windows,
 )
 from relayx.frontends.onnx.ops.registry import RULES
 
-__all__ = ["RULES", "elementwise", "indexing", "linear", "normalisation", "reductions", "shapes", "windows"]
+__all__ = ["RULES"]

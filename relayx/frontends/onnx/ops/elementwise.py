@@ -1,21 +1,25 @@
-"""Arithmetic, logic, casts and activations."""
+"""Arithmetic, logic and casts."""
 
 import functools
 import math
-from typing import Any
 
 import numpy as np
 
-from relayx.frontends.onnx.ops.registry import rule
-from relayx.frontends.onnx.ops.toolkit import invalid, maximum, minimum, reshape, unsupported, where
+from relayx.frontends.onnx.ops import toolkit as tk
+from relayx.frontends.onnx.ops.registry import arithmetic, rule
 from relayx.frontends.onnx.tensors import dtype_of
 from relayx.frontends.onnx.values import Value, constant, emit
 
+_SERIES_BELOW = 1e-4  # three terms are then good to 12 digits, as the direct form is above it
 
-@rule("""
-    Neg Floor Ceil Round Sqrt Exp Log Erf Sigmoid Tanh Relu IsNaN Not BitwiseNot Abs Sign
+
+@arithmetic("""
+    Neg Floor Ceil Sqrt Exp Log Erf Sigmoid Tanh Relu IsNaN
     Sin Cos Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh
-    Add Sub Mul Equal Less LessOrEqual Greater GreaterOrEqual And Or Xor BitwiseAnd BitwiseOr BitwiseXor Where
+""")
+@rule("""
+    Add Sub Mul Equal Less LessOrEqual Greater GreaterOrEqual Where
+    Not And Or Xor BitwiseNot BitwiseAnd BitwiseOr BitwiseXor
 """)
 def plain(*inputs: Value, op: str) -> Value:
     return emit(op, *inputs)
@@ -26,54 +30,134 @@ def identity(x: Value) -> Value:
     return x
 
 
+@rule("Dropout")
+def dropout(
+    x: Value,
+    ratio: Value | float | None = None,
+    training: Value | None = None,
+    *,
+    seed: int = 0,
+    outputs: int,
+) -> list[Value]:
+    if training and tk.fixed(training, "training_mode") and (ratio is None or tk.fixed(ratio, "ratio")):
+        raise tk.unsupported("training mode")
+    return [x] if outputs == 1 else [x, tk.broadcast_to(constant(True), tk.extents(x))]
+
+
 @rule("Cast")
 def cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
     """`saturate` and `round_mode` concern 8-bit floats only, which are refused."""
-    return x.astype(dtype_of(to))
+    return _cast(x, dtype_of(to))
 
 
 @rule("CastLike")
 def cast_like(x: Value, other: Value, *, saturate: int = 1, round_mode: str = "up") -> Value:
-    return x.astype(other.dtype)
+    return _cast(x, other.dtype)
 
 
-@rule("Div")
+def _cast(x: Value, dtype: str) -> Value:
+    if (x.dtype, dtype) == ("float64", "float16"):  # Relay's direct conversion yields zeros
+        x = x.astype("float32")
+    return ~x.equals(0) if x.is_float and dtype == "bool" else x.astype(dtype)  # NaN is true
+
+
+@arithmetic("Abs")
+def absolute(x: Value) -> Value:
+    return x if x.dtype.startswith("uint") else emit("Abs", x)
+
+
+@arithmetic("Sign")
+def sign(x: Value) -> Value:
+    if x.dtype.startswith("uint"):
+        return tk.minimum(x, 1)
+    return tk.where(x > 0, x.like(1), tk.where(x < 0, -1, x))
+
+
+@arithmetic("Round")
+def round_to_even(x: Value) -> Value:
+    """The generations' own `round` differ on halves."""
+    below = emit("Floor", x)
+    rest, half = x - below, below * 0.5
+    up = (rest > 0.5) | (rest.equals(0.5) & (half > emit("Floor", half)))
+    return tk.where(up, below + 1, below)
+
+
+@arithmetic("IsInf")
+def is_inf(x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
+    largest = np.finfo(x.dtype).max
+    return ((x > largest) & bool(detect_positive)) | ((x < -largest) & bool(detect_negative))
+
+
+def _divided(op: str, a: Value, b: Value) -> Value:
+    """Div or Mod. The processor traps on integers divided by 0 or -1, so those never reach it."""
+    if a.is_float or b.entries is not None:
+        return emit(op, a, b)
+    if b.array is not None and not b.array.all():
+        raise tk.invalid("it divides an integer by zero")
+    if b.array is not None and (b.array != -1).all():
+        return emit(op, a, b)
+    traps = b.equals(0) if b.dtype.startswith("uint") else b.equals(0) | b.equals(-1)
+    return tk.where(traps, a * b if op == "Div" else 0, emit(op, a, tk.where(traps, 1, b)))
+
+
+@arithmetic("Div")
 def divide(a: Value, b: Value) -> Value:
-    if not b.is_float and b.array is not None and not b.array.all():
-        raise invalid("it divides an integer by zero")
-    return a / b
+    return _divided("Div", a, b)
 
 
-@rule("Pow")
+@arithmetic("Mod")
+def modulo(a: Value, b: Value, *, fmod: int = 0) -> Value:
+    rest = _divided("Mod", a, b)
+    if fmod or a.dtype.startswith("uint"):
+        return rest
+    return tk.where(((rest < 0) & (b > 0)) | ((rest > 0) & (b < 0)), rest + b, rest)
+
+
+@arithmetic("Pow")
 def power(x: Value, exponent: Value) -> Value:
+    if exponent.rank == 0 and exponent.array in (3, 4):  # TVM warns about these
+        square = x * x
+        return square * (x if exponent.array == 3 else square)
     if x.is_float:
         return emit("Pow", x, exponent.astype(x.dtype))
     return emit("Pow", x.astype("float64"), exponent.astype("float64")).astype(x.dtype)
 
 
-@rule("Sum Mean Max Min")
+@rule("BitShift")
+def bit_shift(x: Value, amount: Value, *, direction: str) -> Value:
+    """LLVM leaves a shift by the whole width undefined; ONNX shifts everything out."""
+    last = np.iinfo(x.dtype).bits - 1
+    inside = (amount >= 0) & (amount <= last)
+    shifted = emit({"LEFT": "ShiftLeft", "RIGHT": "ShiftRight"}[direction], x, tk.where(inside, amount, last))
+    return shifted if direction == "RIGHT" and x.dtype.startswith("int") else tk.where(inside, shifted, 0)
+
+
+@arithmetic("Sum Mean Max Min")
 def variadic(*inputs: Value, op: str) -> Value:
     result = functools.reduce(functools.partial(emit, op if op in ("Max", "Min") else "Add"), inputs)
     return result / len(inputs) if op == "Mean" else result
 
 
-@rule("Reciprocal")
+@arithmetic("Reciprocal")
 def reciprocal(x: Value) -> Value:
     return 1 / x
 
 
-@rule("Clip")
+@arithmetic("Log1p Expm1")
+def near_zero(x: Value, *, op: str) -> Value:
+    wide = x.astype("float64")
+    if op == "Log1p":
+        direct, series = emit("Log", wide + 1), wide * (1 + wide * (wide / 3 - 0.5))
+    else:
+        direct, series = emit("Exp", wide) - 1, wide * (1 + wide * (wide / 6 + 0.5))
+    return tk.where(emit("Abs", wide) < _SERIES_BELOW, series, direct).astype(x.dtype)
+
+
+@arithmetic("Clip")
 def clip(x: Value, min: Value | float | None = None, max: Value | float | None = None) -> Value:
-    low, high = (None if bound is None else reshape(x.like(bound), []) for bound in (min, max))
-    if x.is_float and low and high and low.array is not None and high.array is not None:
-        if -math.inf < low.array <= high.array < math.inf:
-            return emit("Clip", x, low=float(low.array), high=float(high.array))
-    x = maximum(x, low) if low else x
-    return minimum(x, high) if high else x
-
-
-@rule("Gelu")
-def gelu(x: Value, *, approximate: str = "none") -> Value:
-    if approximate == "tanh":
-        return x * (emit("Tanh", (x + x * x * x * 0.044715) * math.sqrt(2 / math.pi)) + 1) * 0.5
-    return x * (emit("Erf", x * math.sqrt(0.5)) + 1) * 0.5
+    low, high = (None if bound is None else tk.reshape(x.like(bound), []) for bound in (min, max))
+    limits = [float(bound.array) for bound in (low, high) if bound and bound.array is not None]
+    if x.is_float and len(limits) == 2 and -math.inf < limits[0] <= limits[1] < math.inf:
+        return emit("Clip", x, low=limits[0], high=limits[1])
+    x = tk.maximum(x, low) if low else x
+    return tk.minimum(x, high) if high else x

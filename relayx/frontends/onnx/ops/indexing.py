@@ -1,7 +1,5 @@
 """Ops that read or write at indices. Every index passes through `take`, where it is checked."""
 
-import math
-
 import numpy as np
 
 from relayx.frontends.onnx.ops import toolkit as tk
@@ -49,7 +47,7 @@ def _tuple_offsets(x: Value, indices: Value, first: int) -> Value:
     [count] = tk.static(indices.shape[-1:])
     sizes = tk.extents(x)[: first + count]
     parts = [
-        _offsets(tk.take(indices, axis - first, -1), x, axis, tk.product(sizes[axis + 1 :]))
+        _offsets(tk.pick(indices, -1, axis - first), x, axis, tk.product(sizes[axis + 1 :]))
         for axis in range(first, first + count)
     ]
     return sum(parts[1:], parts[0])
@@ -63,3 +61,66 @@ def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
         starts = tk.positions(sizes[axis]) * tk.product(sizes[axis + 1 : end])
         offsets = offsets + tk.along(starts, axis, offsets.rank)
     return tk.take(tk.reshape(x, [tk.product(sizes[:end]), *sizes[end:]]), offsets, 0)
+
+
+@rule("Scatter ScatterElements")
+def scatter_elements(
+    x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
+) -> Value:
+    return _scatter(x, _element_offsets(x, indices, axis), updates, reduction)
+
+
+@rule("ScatterND")
+def scatter_nd(x: Value, indices: Value, updates: Value, *, reduction: str = "none") -> Value:
+    rows = tk.reshape(_tuple_offsets(x, indices, 0), [tk.product(tk.extents(indices)[:-1]), 1])
+    length = tk.product(tk.extents(x)[indices.shape[-1] :])
+    return _scatter(x, rows * length + tk.positions(length), updates, reduction)
+
+
+def _scatter(x: Value, offsets: Value, updates: Value, reduction: str) -> Value:
+    if reduction not in ("none", "add", "mul", "min", "max"):
+        raise tk.unsupported(f"the reduction {reduction!r}")
+    flat, offsets, updates = (tk.reshape(operand, [-1]) for operand in (x, offsets, updates))
+    if tk.static(offsets.shape) != tk.static(updates.shape):
+        raise tk.invalid("its indices and updates differ in number")
+    if updates.shape == (0,):
+        return x
+    attrs = {} if reduction == "none" else {"reduction": reduction.encode()}
+    return tk.reshape(emit("ScatterElements", flat, offsets, updates, axis=0, **attrs), tk.extents(x))
+
+
+@rule("OneHot")
+def one_hot(indices: Value, depth: Value, values: Value, *, axis: int = -1, opset: int) -> Value:
+    [count], axis = tk.integers(depth, "depth"), tk.axis_of(axis, indices.rank + 1)
+    indices = tk.unsqueeze(indices.astype("int64"), axis)
+    if opset >= 11:
+        indices = tk.where(indices < 0, indices + count, indices)
+    hot = indices.equals(tk.along(tk.positions(count), axis, indices.rank))
+    return tk.where(hot, tk.pick(values, 0, 1), tk.pick(values, 0, 0))
+
+
+@rule("Trilu")
+def triangle(x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
+    diagonals = tk.positions(tk.extent(x, -1)) - tk.unsqueeze(tk.positions(tk.extent(x, -2)), 1)
+    edge = tk.reshape(k, []) if k else 0
+    return tk.where(diagonals >= edge if upper else diagonals <= edge, x, 0)
+
+
+@rule("ReverseSequence")
+def reverse_sequence(x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0) -> Value:
+    times = tk.along(tk.positions(tk.extent(x, time_axis)), time_axis, x.rank)
+    lengths = tk.along(lengths, batch_axis, x.rank)
+    indices = tk.where(times < lengths, lengths - 1 - times, times)
+    return gather_elements(x, tk.broadcast_to(indices, tk.extents(x)), axis=time_axis)
+
+
+@rule("Compress")
+def compress(x: Value, condition: Value, *, axis: int | None = None) -> Value:
+    kept = np.flatnonzero(tk.fixed(condition, "condition"))
+    return tk.take(tk.reshape(x, [-1]), kept, 0) if axis is None else tk.take(x, kept, axis)
+
+
+@rule("NonZero")
+def non_zero(x: Value) -> Value:
+    """The result's shape depends on the values, so they must be constant."""
+    return constant(np.argwhere(tk.fixed(x, "X")).T, "int64")

@@ -1,14 +1,12 @@
 """Softmax and the normalisation layers."""
 
-import numpy as np
-
 from relayx.frontends.onnx.ops import toolkit as tk
-from relayx.frontends.onnx.ops.registry import rule
+from relayx.frontends.onnx.ops.registry import arithmetic
 from relayx.frontends.onnx.tensors import dtype_of
-from relayx.frontends.onnx.values import Value, constant, emit
+from relayx.frontends.onnx.values import Value, emit
 
 
-@rule("Softmax LogSoftmax Hardmax")
+@arithmetic("Softmax LogSoftmax Hardmax")
 def softmax(x: Value, *, axis: int | None = None, op: str, opset: int) -> Value:
     """Before opset 13 these work on all the axes from `axis` on, as one."""
     axis = tk.axis_of((1 if opset < 13 else -1) if axis is None else axis, x.rank)
@@ -16,8 +14,11 @@ def softmax(x: Value, *, axis: int | None = None, op: str, opset: int) -> Value:
         sizes = tk.extents(x)
         flat = tk.reshape(x, [*sizes[:axis], tk.product(sizes[axis:])])
         return tk.reshape(softmax(flat, axis=axis, op=op, opset=opset), sizes)
-    if op != "Hardmax":
+    if op == "Softmax":
         return emit(op, x, axis=axis)
+    if op == "LogSoftmax":  # Relay's converter takes the log of the softmax, which underflows
+        shifted = x - tk.reduce("Max", x, [axis])
+        return shifted - emit("Log", tk.reduce("Sum", emit("Exp", shifted), [axis]))
     first = emit("ArgMax", x, axis=axis, keepdims=1)
     return first.equals(tk.along(tk.positions(tk.extent(x, axis)), axis, x.rank)).astype(x.dtype)
 
@@ -30,15 +31,11 @@ def _standardise(x: Value, axes: range, epsilon: float) -> list[Value]:
     return [centred * inverse, mean, inverse]
 
 
-def _widened(x: Value) -> Value:
-    return x.astype("float32") if x.dtype == "float16" else x
-
-
 def _per_channel(x: Value, scale: Value, bias: Value) -> Value:
     return x * tk.along(scale.astype(x.dtype), 1, x.rank) + tk.along(bias.astype(x.dtype), 1, x.rank)
 
 
-@rule("BatchNormalization")
+@arithmetic("BatchNormalization")
 def batch_norm(
     x: Value,
     *statistics: Value,
@@ -52,12 +49,10 @@ def batch_norm(
         raise tk.unsupported("training mode")
     if not spatial:
         raise tk.unsupported("spatial=0")
-    wide = _widened(x)
-    operands = [value.astype(wide.dtype) for value in statistics]
-    return emit("BatchNormalization", wide, *operands, epsilon=epsilon).astype(x.dtype)
+    return emit("BatchNormalization", x, *(value.astype(x.dtype) for value in statistics), epsilon=epsilon)
 
 
-@rule("LayerNormalization")
+@arithmetic("LayerNormalization")
 def layer_norm(
     x: Value,
     scale: Value,
@@ -68,28 +63,21 @@ def layer_norm(
     stash_type: int = 1,
     outputs: int,
 ) -> list[Value]:
-    axes, wide = range(tk.axis_of(axis, x.rank), x.rank), _widened(x)
-    operands = [
-        value.astype(wide.dtype) for value in (scale, bias or constant(np.zeros(tk.static(scale.shape))))
-    ]
-    is_usual = len(axes) == 1 and isinstance(x.shape[-1], int) and wide.dtype == "float32"
-    if (
-        outputs == 1
-        and is_usual
-        and all(value.is_static and value.shape == x.shape[-1:] for value in operands)
-    ):
-        return [emit("LayerNormalization", wide, *operands, epsilon=epsilon).astype(x.dtype)]
-    result, *statistics = _standardise(wide, axes, epsilon)
-    result = result * operands[0] + operands[1]
-    return [result.astype(x.dtype), *(value.astype(dtype_of(stash_type)) for value in statistics)]
+    axes = range(tk.axis_of(axis, x.rank), x.rank)
+    bias = bias or tk.broadcast_to(x.like(0), tk.extents(scale))
+    is_usual = outputs == 1 and len(axes) == 1 and isinstance(x.shape[-1], int) and x.dtype == "float32"
+    if is_usual and all(value.is_static and value.shape == x.shape[-1:] for value in (scale, bias)):
+        return [emit("LayerNormalization", x, scale, bias, epsilon=epsilon)]
+    result, *statistics = _standardise(x, axes, epsilon)
+    return [result * scale + bias, *(value.astype(dtype_of(stash_type)) for value in statistics)]
 
 
-@rule("InstanceNormalization")
+@arithmetic("InstanceNormalization")
 def instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
-    return _per_channel(_standardise(_widened(x), range(2, x.rank), epsilon)[0], scale, bias).astype(x.dtype)
+    return _per_channel(_standardise(x, range(2, x.rank), epsilon)[0], scale, bias)
 
 
-@rule("GroupNormalization")
+@arithmetic("GroupNormalization")
 def group_norm(
     x: Value,
     scale: Value,
@@ -103,21 +91,21 @@ def group_norm(
     """Before opset 21 the scale and bias are per group, not per channel."""
     sizes = tk.extents(x)
     members = tk.static(x.shape[1:2])[0] // num_groups
-    groups = tk.reshape(_widened(x), [sizes[0], num_groups, tk.product([members, *sizes[2:]])])
+    groups = tk.reshape(x, [sizes[0], num_groups, tk.product([members, *sizes[2:]])])
     groups = _standardise(groups, range(2, 3), epsilon)[0]
     if opset < 21:
-        return tk.reshape(_per_channel(groups, scale, bias), sizes).astype(x.dtype)
-    return _per_channel(tk.reshape(groups, sizes), scale, bias).astype(x.dtype)
+        return tk.reshape(_per_channel(groups, scale, bias), sizes)
+    return _per_channel(tk.reshape(groups, sizes), scale, bias)
 
 
-@rule("MeanVarianceNormalization")
-def mean_variance_norm(x: Value, *, axes: tk.Integers = (0, 2, 3)) -> Value:
-    chosen = tk.axes_of(axes, x.rank)
+@arithmetic("MeanVarianceNormalization")
+def mean_variance_norm(x: Value, *, axes: tk.Integers = (0, 2, 3), epsilon: float = 1e-9) -> Value:
+    chosen = tk.axes_of(axes or None, x.rank)
     centred = x - tk.reduce("Mean", x, chosen)
-    return centred / (emit("Sqrt", tk.reduce("Mean", centred * centred, chosen)) + 1e-9)
+    return centred / (emit("Sqrt", tk.reduce("Mean", centred * centred, chosen)) + epsilon)
 
 
-@rule("LpNormalization")
+@arithmetic("LpNormalization")
 def lp_norm(x: Value, *, axis: int = -1, p: int = 2) -> Value:
     if p not in (1, 2):
         raise tk.unsupported(f"p={p}")
@@ -127,7 +115,7 @@ def lp_norm(x: Value, *, axis: int = -1, p: int = 2) -> Value:
     return tk.where(norm.equals(0), 0, x / norm)
 
 
-@rule("LRN")
+@arithmetic("LRN")
 def local_response_norm(
     x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Value:

@@ -1,20 +1,112 @@
 """Reductions, running sums and sorting."""
 
+import math
+
+import numpy as np
+
 from relayx.frontends.onnx.ops import toolkit as tk
-from relayx.frontends.onnx.ops.registry import rule
-from relayx.frontends.onnx.values import Value, emit
+from relayx.frontends.onnx.ops.elementwise import absolute
+from relayx.frontends.onnx.ops.indexing import gather_elements
+from relayx.frontends.onnx.ops.registry import arithmetic
+from relayx.frontends.onnx.values import Value, constant, emit
 
 
-@rule("ReduceSum ReduceMean ReduceProd ReduceMax ReduceMin")
+@arithmetic("""
+    ReduceSum ReduceMean ReduceProd ReduceMax ReduceMin
+    ReduceL1 ReduceL2 ReduceSumSquare ReduceLogSum ReduceLogSumExp
+""")
 def reduction(
     x: Value, axes: tk.Integers | None = None, *, keepdims: int = 1, noop_with_empty_axes: int = 0, op: str
 ) -> Value:
-    chosen = [] if axes is None else tk.axes_of(axes, x.rank)
+    chosen = [] if axes is None else sorted(set(tk.axes_of(axes, x.rank)))
     if not chosen and not noop_with_empty_axes:
         chosen = list(range(x.rank))
-    return tk.reduce(op.removeprefix("Reduce"), x, chosen, keepdims)
+    return _reduce(op.removeprefix("Reduce"), x, chosen, keepdims)
 
 
-@rule("GlobalAveragePool GlobalMaxPool")
+def _reduce(kind: str, x: Value, axes: list[int], keepdims: int) -> Value:
+    if x.dtype == "bool":
+        return _reduce(kind, x.astype("uint8"), axes, keepdims) > 0
+    if not x.is_float and kind in ("Mean", "L2", "LogSum", "LogSumExp"):
+        return _reduce(kind, x.astype("float64"), axes, keepdims).astype(x.dtype)
+    if x.is_static and any(x.shape[axis] == 0 for axis in axes):
+        sizes = [
+            1 if axis in axes else size for axis, size in enumerate(x.shape) if keepdims or axis not in axes
+        ]
+        return tk.broadcast_to(x.like(_of_nothing(kind, x)), sizes)
+    if kind in ("L1", "SumSquare"):
+        return tk.reduce("Sum", absolute(x) if kind == "L1" else x * x, axes, keepdims)
+    if kind == "L2":
+        return emit("Sqrt", tk.reduce("Sum", x * x, axes, keepdims))
+    if kind == "LogSum":
+        return emit("Log", tk.reduce("Sum", x, axes, keepdims))
+    if kind == "LogSumExp":
+        peak = tk.reduce("Max", x, axes)
+        peak = tk.where(emit("Abs", peak) < math.inf, peak, 0)
+        result = _reduce("LogSum", emit("Exp", x - peak), axes, 1) + peak
+        return result if keepdims else tk.squeeze(result, *axes)
+    result = tk.reduce(kind, x, axes, keepdims)
+    if x.is_float and kind in ("Max", "Min") and axes:  # TVM starts from a finite extreme
+        start = -math.inf if kind == "Max" else math.inf
+        untouched = tk.reduce("Min", x.equals(start).astype(x.dtype), axes, keepdims)
+        return tk.where(untouched > 0, start, result)
+    return result
+
+
+def _of_nothing(kind: str, x: Value) -> float:
+    """The reduction of an empty set."""
+    if kind == "Mean":
+        raise tk.invalid("the mean of an empty axis is undefined")
+    low, high = (-math.inf, math.inf) if x.is_float else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
+    return {"Prod": 1, "Min": high, "Max": low, "LogSum": low, "LogSumExp": low}.get(kind, 0)
+
+
+@arithmetic("GlobalAveragePool GlobalMaxPool")
 def global_pool(x: Value, *, op: str) -> Value:
     return tk.reduce("Max" if op == "GlobalMaxPool" else "Mean", x, range(2, x.rank))
+
+
+@arithmetic("GlobalLpPool")
+def global_lp_pool(x: Value, *, p: float = 2) -> Value:
+    total = tk.reduce("Sum", emit("Pow", emit("Abs", x), x.like(p)), range(2, x.rank))
+    return emit("Pow", total, x.like(1 / p))
+
+
+@arithmetic("ArgMax ArgMin")
+def position_of_extreme(
+    x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0, op: str
+) -> Value:
+    axis = tk.axis_of(axis, x.rank)
+    if select_last_index:
+        return tk.extent(x, axis) - 1 - emit(op, tk.flip(x, axis), axis=axis, keepdims=keepdims)
+    return emit(op, x, axis=axis, keepdims=keepdims)
+
+
+@arithmetic("CumSum CumProd")
+def running(x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0, op: str) -> Value:
+    along = tk.axis_of(tk.fixed(axis, "axis").item(), x.rank)
+    x = tk.flip(x, along) if reverse else x
+    if exclusive:
+        x = _delayed(x, along, 1, 0 if op == "CumSum" else 1)
+    if op == "CumSum":
+        x = emit("CumSum", x, axis=along)
+    else:  # each step doubles the run of factors in every element
+        for step in range((tk.static([x.shape[along]])[0] - 1).bit_length()):
+            x = x * _delayed(x, along, 2**step, 1)
+    return tk.flip(x, along) if reverse else x
+
+
+def _delayed(x: Value, axis: int, steps: int, fill: int) -> Value:
+    return tk.pad(x, [(steps, -steps) if other == axis else (0, 0) for other in range(x.rank)], fill)
+
+
+@arithmetic("TopK")
+def top_k(x: Value, k: Value | int, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> list[Value]:
+    """The sort is stable, so of equal values the first comes first."""
+    axis, [count] = tk.axis_of(axis, x.rank), tk.integers(k, "k")
+    if x.dtype == "uint64":  # TVM sorts signed numbers only; flipping the top bit keeps the order
+        keys = emit("BitwiseXor", x.astype("int64"), constant(-(2**63)))
+    else:
+        keys = x if x.is_float else x.astype("int64")
+    indices = tk.narrow(emit("ArgSort", keys, axis=axis, ascending=not largest), axis, 0, count)
+    return [gather_elements(x, indices, axis=axis), indices]

@@ -16,15 +16,22 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class Rule:
-    def __init__(self, op: str, function: Callable[..., Any]) -> None:
+    def __init__(self, op: str, function: Callable[..., Any], widens: bool) -> None:
         self.op = op
         self.function = function
+        self.widens = widens
         self.names = inspect.signature(function).parameters
+        self.passes_on = any(
+            p.kind is p.VAR_KEYWORD for p in self.names.values()
+        )  # to a function that checks
 
     def __call__(self, inputs: list[Value | None], attrs: dict[str, Any], **setting: int) -> list[Value]:
         for name in attrs:
-            if name not in self.names:
+            if name not in self.names and not self.passes_on:
                 raise Error(f"its attribute {name!r} is not supported: export the model without it")
+        if self.widens and inputs[0] and inputs[0].dtype == "float16":
+            results = self([x and _recast(x, "float16", "float32") for x in inputs], attrs, **setting)
+            return [_recast(x, "float32", "float16") for x in results]
         asked = {name: value for name, value in {"op": self.op, **setting}.items() if name in self.names}
         result = self.function(*inputs, **attrs, **asked)
         return [result] if isinstance(result, Value) else list(result)
@@ -33,11 +40,20 @@ class Rule:
 RULES: dict[str, Rule] = {}
 
 
-def rule(ops: str) -> Callable[[Function], Function]:
+def rule(ops: str, *, widens: bool = False) -> Callable[[Function], Function]:
     """Register a function as the rule for the ops named, which are separated by white space."""
 
     def register(function: Function) -> Function:
-        RULES.update((op, Rule(op, function)) for op in ops.split())
+        RULES.update((op, Rule(op, function, widens)) for op in ops.split())
         return function
 
     return register
+
+
+def arithmetic(ops: str) -> Callable[[Function], Function]:
+    """Register a rule that computes float16 in float32, and so rounds only its result."""
+    return rule(ops, widens=True)
+
+
+def _recast(x: Value, old: str, new: str) -> Value:
+    return x.astype(new) if x.dtype == old else x

@@ -84,10 +84,8 @@ def product(sizes: Sequence[Extent]) -> Extent:
 
 def unpack(vector: Integers, name: str) -> list[Extent]:
     """The extents in a shape operand."""
-    if not isinstance(vector, Value) or vector.is_static and vector.array is not None:
+    if not isinstance(vector, Value) or vector.entries is None:
         return list(integers(vector, name))
-    if vector.entries is None:
-        fixed(vector, name)
     items = [emit("Gather", vector.astype("int64"), constant(i), axis=0) for i in range(vector.shape[0])]
     return [item if item.array is None else int(item.array) for item in items]
 
@@ -165,6 +163,11 @@ def narrow(x: Value, axis: int, start: Extent, end: Extent) -> Value:
     return emit("Slice", x, pack([start]), pack([end]), axes=[axis_of(axis, x.rank)], steps=[1])
 
 
+def pick(x: Value, axis: int, index: int) -> Value:
+    """x[index] along one axis."""
+    return squeeze(narrow(x, axis, index, index + 1), axis)
+
+
 def take(x: Value, indices: Any, axis: int) -> Value:
     """Indices are not negative, and are checked here if they are constant."""
     indices = indices if isinstance(indices, Value) else constant(indices, "int64")
@@ -177,6 +180,11 @@ def take(x: Value, indices: Any, axis: int) -> Value:
 def positions(size: Extent) -> Value:
     """0, 1, ... up to an extent."""
     return emit("Range", constant(0), constant(0).like(size), constant(1))
+
+
+def flip(x: Value, axis: int) -> Value:
+    size = extent(x, axis)
+    return take(x, size - 1 - positions(size), axis)
 
 
 def where(condition: Value, a: Any, b: Any) -> Value:

@@ -1,0 +1,139 @@
+"""Runs the `onnx` package's node tests through `relayx.compile`, each in a process of its own.
+
+python benchmarks/onnx_conformance.py [--every N] [PATTERN]
+"""
+
+import argparse
+import multiprocessing
+import re
+import sys
+import warnings
+from collections import Counter
+from multiprocessing.connection import Connection
+
+import numpy as np
+import onnx
+from onnx.backend.test.case.node import collect_testcases
+from onnx.backend.test.case.test_case import TestCase
+
+import relayx
+
+# Operands that decide a shape or a mode. Models hold them as constants; the node tests feed them.
+STRUCTURAL = {
+    "AffineGrid": [1],
+    "BlackmanWindow": [0],
+    "CenterCropPad": [1],
+    "Compress": [1],
+    "ConstantOfShape": [0],
+    "CumProd": [1],
+    "CumSum": [1],
+    "Dropout": [1, 2],
+    "Expand": [1],
+    "HammingWindow": [0],
+    "HannWindow": [0],
+    "LogCumSumExp": [1],
+    "Loop": [0, 1],
+    "MaxUnpool": [2],
+    "OneHot": [1],
+    "Pad": [1, 3],
+    "Range": [0, 1, 2],
+    "Reduce": [1],
+    "Reshape": [1],
+    "Resize": [1, 2, 3],
+    "Slice": [1, 2, 3, 4],
+    "Split": [1],
+    "Squeeze": [1],
+    "Tile": [1],
+    "TopK": [1],
+    "Unsqueeze": [1],
+    "Upsample": [1],
+}
+
+
+def plain_cases() -> list[TestCase]:
+    """The tests whose inputs and outputs are all tensors of NumPy's own numeric types."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        cases = collect_testcases(None)
+    for case in cases:
+        case.data_sets = [tuple([_unwrap(x) for x in side] for side in case.data_sets[0])]
+    return sorted(
+        (case for case in cases if all(_is_plain(x) for side in case.data_sets[0] for x in side)),
+        key=lambda case: case.name,
+    )
+
+
+def _unwrap(value: object) -> object:
+    if isinstance(value, onnx.TensorProto):
+        return onnx.numpy_helper.to_array(value)
+    return np.asarray(value) if isinstance(value, np.generic) else value
+
+
+def _is_plain(value: object) -> bool:
+    return isinstance(value, np.ndarray) and value.dtype.isbuiltin == 1 and value.dtype.kind in "biuf"
+
+
+def prepare(case: TestCase, twin: TestCase) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
+    """The model with its structural operands bound, and the rest. `twin` has the op before expansion."""
+    model = onnx.ModelProto()
+    model.CopyFrom(case.model)
+    feed = {info.name: array for info, array in zip(model.graph.input, case.data_sets[0][0], strict=True)}
+    for node in twin.model.graph.node:
+        for index in STRUCTURAL.get("Reduce" if node.op_type.startswith("Reduce") else node.op_type, []):
+            if index < len(node.input) and (name := node.input[index]) in feed:
+                model.graph.initializer.append(onnx.numpy_helper.from_array(feed.pop(name), name))
+    return model, feed
+
+
+def judge(case: TestCase, cases: dict[str, TestCase]) -> tuple[str, str]:
+    """Whether a test is right, refused or wrong, and why."""
+    model, feed = prepare(case, cases.get(case.name.partition("_expanded")[0], case))
+    try:
+        results = relayx.compile(model, feed)(*feed.values())
+    except relayx.Error as error:
+        return "refused", str(error)
+    try:
+        results = results if isinstance(results, tuple) else (results,)
+        for result, expected in zip(results, case.data_sets[0][1], strict=True):
+            assert (result.dtype, result.shape) == (expected.dtype, expected.shape), "another type or shape"
+            if expected.dtype.kind == "f":
+                step = np.finfo(expected.dtype).eps  # the tests' own tolerance can be under one rounding
+                np.testing.assert_allclose(result, expected, case.rtol + step, case.atol + step)
+            else:
+                np.testing.assert_array_equal(result, expected)
+    except AssertionError as error:
+        return "wrong", " ".join(str(error).split())
+    return "right", ""
+
+
+def _report(pipe: Connection, case: TestCase, cases: dict[str, TestCase]) -> None:
+    pipe.send(judge(case, cases))
+
+
+def judge_apart(case: TestCase, cases: dict[str, TestCase]) -> tuple[str, str]:
+    """Any exception but `relayx.Error` is a crash, like a signal."""
+    ours, theirs = multiprocessing.Pipe()
+    child = multiprocessing.get_context("fork").Process(target=_report, args=(theirs, case, cases))
+    child.start()
+    child.join()
+    return ours.recv() if child.exitcode == 0 else ("crashed", f"exit code {child.exitcode}")
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pattern", nargs="?", default="", help="run the tests whose names match")
+    parser.add_argument("--every", type=int, default=1, help="run every Nth of them")
+    args = parser.parse_args()
+    cases = {case.name: case for case in plain_cases()}
+    tally: Counter[str] = Counter()
+    for name in [name for name in cases if re.search(args.pattern, name)][:: args.every]:
+        verdict, reason = judge_apart(cases[name], cases)
+        tally[verdict] += 1
+        if verdict != "right":
+            print(f"{verdict:8}{name}: {reason[:300]}", flush=True)
+    print(", ".join(f"{tally[verdict]} {verdict}" for verdict in ("right", "refused", "wrong", "crashed")))
+    return 1 if tally["wrong"] or tally["crashed"] else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

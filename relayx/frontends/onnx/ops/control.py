@@ -1,0 +1,88 @@
+"""Control flow. A subgraph arrives as a function from its inputs to its outputs; loops are unrolled."""
+
+from collections.abc import Callable, Sequence
+
+from relayx.errors import Error
+from relayx.frontends.onnx.ops import toolkit as tk
+from relayx.frontends.onnx.ops.registry import rule
+from relayx.frontends.onnx.values import IMPORTER, Value, constant
+
+MOST_STEPS = 4096
+
+Body = Callable[..., list[Value]]
+
+
+def check_steps(count: int) -> None:
+    if count > MOST_STEPS:
+        raise Error(f"it would unroll to over {MOST_STEPS} steps: export the model for a shorter sequence")
+
+
+@rule("If")
+def branch(condition: Value, *, then_branch: Body, else_branch: Body) -> list[Value]:
+    condition = tk.reshape(condition, [])
+    if condition.array is not None:
+        return then_branch() if condition.array else else_branch()
+    first: list[Value] = []
+
+    def then() -> list[Value]:
+        first.extend(then_branch())
+        return first
+
+    def otherwise() -> list[Value]:
+        second = else_branch()
+        if list(map(str, first)) != list(map(str, second)):
+            sides = " and ".join(", ".join(map(str, results)) for results in (first, second))
+            raise Error(f"its branches yield {sides}: make them agree, or pass `inputs` if shapes decide it")
+        return second
+
+    return IMPORTER.get().branch(condition, then, otherwise)
+
+
+@rule("Loop")
+def loop(trips: Value | None, condition: Value | None = None, *initial: Value, body: Body) -> list[Value]:
+    limit = tk.fixed(trips, "trip count").item() if trips else None
+    if limit is not None and not condition:
+        check_steps(limit)
+    going, state, steps = condition or constant(True), list(initial), list[list[Value]]()
+    while (limit is None or len(steps) < limit) and (not condition or tk.fixed(going, "condition").item()):
+        check_steps(len(steps) + 1)
+        going, *results = body(constant(len(steps)), going, *state)
+        state = results[: len(state)]
+        steps.append(results[len(state) :])
+    return state + [tk.stack(column, 0) for column in zip(*steps, strict=True)]
+
+
+@rule("Scan")
+def scan(
+    *inputs: Value,
+    body: Body,
+    num_scan_inputs: int,
+    scan_input_axes: Sequence[int] = (),
+    scan_input_directions: Sequence[int] = (),
+    scan_output_axes: Sequence[int] = (),
+    scan_output_directions: Sequence[int] = (),
+    opset: int,
+) -> list[Value]:
+    if opset < 9:
+        raise tk.unsupported("the batched Scan of opset 8")
+    state, zeros = list(inputs[:-num_scan_inputs]), [0] * num_scan_inputs
+    sequences = []
+    for x, axis, backward in zip(
+        inputs[-num_scan_inputs:], scan_input_axes or zeros, scan_input_directions or zeros, strict=True
+    ):
+        [length] = tk.static([x.shape[axis]])
+        check_steps(length)
+        sequences.append([tk.pick(x, axis, step) for step in range(length)][:: -1 if backward else 1])
+    steps = []
+    for items in zip(*sequences, strict=True):
+        results = body(*state, *items)
+        state = results[: len(state)]
+        steps.append(results[len(state) :])
+    columns = list(zip(*steps, strict=True))
+    zeros = [0] * len(columns)
+    return state + [
+        tk.stack(column[:: -1 if backward else 1], axis)
+        for column, axis, backward in zip(
+            columns, scan_output_axes or zeros, scan_output_directions or zeros, strict=True
+        )
+    ]

@@ -1,0 +1,124 @@
+"""Linear quantisation. Products are summed exactly, in int32."""
+
+from typing import Any
+
+import numpy as np
+
+from relayx.frontends.onnx.ops import toolkit as tk
+from relayx.frontends.onnx.ops.convolution import conv
+from relayx.frontends.onnx.ops.elementwise import clip, round_to_even
+from relayx.frontends.onnx.ops.linear import matmul
+from relayx.frontends.onnx.ops.registry import rule
+from relayx.frontends.onnx.tensors import dtype_of
+from relayx.frontends.onnx.values import Value, constant
+
+
+def _spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value:
+    """A scale or zero point that is per tensor, per axis or per block, shaped to broadcast over x."""
+    if parameter.is_static and parameter.shape in ((), (1,)):
+        return tk.reshape(parameter, [])
+    if block_size:
+        return tk.take(parameter, tk.positions(tk.extent(x, axis)) / block_size, axis)
+    return tk.along(parameter, axis, x.rank) if parameter.rank == 1 else parameter
+
+
+def _centred(x: Value, zero: Value | None, axis: int, block_size: int = 0) -> Value:
+    return (
+        x.astype("int32") - _spread(zero, x, axis, block_size).astype("int32") if zero else x.astype("int32")
+    )
+
+
+def _saturated(x: Value, zero: Value) -> Value:
+    limits = np.iinfo(zero.dtype)
+    return clip(round_to_even(x) + zero.astype(x.dtype), limits.min, limits.max).astype(zero.dtype)
+
+
+@rule("QuantizeLinear")
+def quantise(
+    x: Value,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> Value:
+    dtype = dtype_of(precision) if precision else scale.dtype
+    if not dtype.startswith("float"):
+        raise tk.unsupported("an integer scale")
+    scaled = x.astype(dtype) / _spread(scale, x, axis, block_size).astype(dtype)
+    zero = zero or constant(0, dtype_of(output_dtype) if output_dtype else "uint8")
+    return _saturated(scaled.astype("float32"), _spread(zero, x, axis, block_size))
+
+
+@rule("DequantizeLinear")
+def dequantise(
+    x: Value,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Value:
+    factor = _spread(scale, x, axis, block_size).astype("float32")
+    result = _centred(x, zero, axis, block_size).astype("float32") * factor
+    return result.astype(dtype_of(output_dtype) if output_dtype else scale.dtype)
+
+
+@rule("DynamicQuantizeLinear")
+def quantise_by_range(x: Value) -> list[Value]:
+    low = tk.minimum(tk.reduce("Min", x, range(x.rank), keepdims=0), 0)
+    high = tk.maximum(tk.reduce("Max", x, range(x.rank), keepdims=0), 0)
+    scale = tk.where(high > low, (high - low) / 255, 1)
+    zero = _saturated(-low / scale, constant(0, "uint8"))
+    return [_saturated(x / scale, zero), scale, zero]
+
+
+@rule("MatMulInteger")
+def integer_matmul(a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None) -> Value:
+    return matmul(_centred(a, a_zero, -2), _centred(b, b_zero, -1))
+
+
+@rule("QLinearMatMul")
+def quantised_matmul(
+    a: Value,
+    a_scale: Value,
+    a_zero: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value,
+    scale: Value,
+    zero: Value,
+) -> Value:
+    total = integer_matmul(a, b, a_zero, b_zero).astype("float32")
+    factor = _spread(a_scale, a, -2).astype("float32") * _spread(b_scale, b, -1).astype("float32")
+    factor = factor / _spread(scale, total, -2).astype("float32")
+    return _saturated(total * factor, _spread(zero, total, -2))
+
+
+@rule("ConvInteger")
+def integer_conv(
+    x: Value, weight: Value, x_zero: Value | None = None, weight_zero: Value | None = None, **window: Any
+) -> Value:
+    return conv(_centred(x, x_zero, 1), _centred(weight, weight_zero, 0), **window)
+
+
+@rule("QLinearConv")
+def quantised_conv(
+    x: Value,
+    x_scale: Value,
+    x_zero: Value,
+    weight: Value,
+    weight_scale: Value,
+    weight_zero: Value,
+    scale: Value,
+    zero: Value,
+    bias: Value | None = None,
+    **window: Any,
+) -> Value:
+    total = conv(_centred(x, x_zero, 1), _centred(weight, weight_zero, 0), bias, **window)
+    factor = _spread(x_scale * weight_scale / scale, total, 1)
+    return _saturated(total.astype("float32") * factor, tk.reshape(zero, []))

@@ -1,0 +1,247 @@
+"""Resize and GridSample.
+
+TVM's `resize2d` takes the usual images. Any other resize is separable: along each axis an output is a
+weighted sum of a few inputs, whose positions and weights are worked out here.
+"""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from relayx.frontends.onnx.ops import toolkit as tk
+from relayx.frontends.onnx.ops.elementwise import round_to_even
+from relayx.frontends.onnx.ops.registry import arithmetic
+from relayx.frontends.onnx.tensors import check_size
+from relayx.frontends.onnx.values import Value, constant, emit
+
+_ROUNDINGS = {
+    "floor": np.floor,
+    "ceil": np.ceil,
+    "round_prefer_floor": lambda x: np.ceil(x - 0.5),
+    "round_prefer_ceil": lambda x: np.floor(x + 0.5),
+}
+
+
+@dataclass(frozen=True)
+class _Stretch:
+    """How one axis is resized."""
+
+    axis: int
+    old: int
+    new: int
+    scale: float
+    region: tuple[float, float]
+
+    def sources(self, mode: str) -> np.ndarray:
+        """Each output's position in the input. In float32, as runtimes have it: that decides ties."""
+        at, scale, last = np.arange(self.new, dtype="float32"), np.float32(self.scale), self.old - 1
+        if mode in ("align_corners", "tf_crop_and_resize"):
+            start, end = self.region if mode == "tf_crop_and_resize" else (0, 1)
+            if self.new == 1:
+                return at + (0.5 * (start + end) * last if mode == "tf_crop_and_resize" else 0)
+            return start * last + at * (end - start) * last / (self.new - 1)
+        if mode == "asymmetric" or (mode == "pytorch_half_pixel" and self.new == 1):
+            return at / scale
+        if mode in ("half_pixel", "pytorch_half_pixel"):
+            return (at + 0.5) / scale - 0.5
+        if mode == "half_pixel_symmetric":
+            return self.old / 2 * (1 - self.new / (scale * self.old)) + (at + 0.5) / scale - 0.5
+        if mode == "tf_half_pixel_for_nn":
+            return (at + 0.5) / scale
+        raise tk.unsupported(f"the coordinate mode {mode!r}")
+
+
+@arithmetic("Upsample")
+def upsample(x: Value, scales: Any, *, mode: str = "nearest") -> Value:
+    return resize(x, scales if isinstance(scales, Value) else constant(scales), mode=mode, opset=10)
+
+
+@arithmetic("Resize")
+def resize(
+    x: Value,
+    roi: Value | None = None,
+    scales: Value | None = None,
+    sizes: Value | None = None,
+    *,
+    antialias: int = 0,
+    axes: Sequence[int] | None = None,
+    coordinate_transformation_mode: str = "half_pixel",
+    cubic_coeff_a: float = -0.75,
+    exclude_outside: int = 0,
+    extrapolation_value: float = 0.0,
+    keep_aspect_ratio_policy: str = "stretch",
+    mode: str = "nearest",
+    nearest_mode: str = "round_prefer_floor",
+    opset: int,
+) -> Value:
+    coordinates = coordinate_transformation_mode
+    if opset < 11:  # the scales come second, and there is one way to place samples
+        scales, coordinates, nearest_mode = roi, "asymmetric", "floor"
+    if mode not in ("nearest", "linear", "cubic") or (mode != "nearest" and not x.is_float):
+        raise tk.unsupported(f"{mode} interpolation of {x.dtype}")
+    crops = coordinates == "tf_crop_and_resize"
+    stretches = _stretches(
+        x, tk.axes_of(axes, x.rank), roi if crops else None, scales, sizes, keep_aspect_ratio_policy
+    )
+    if (crops or coordinates == "align_corners") and any(
+        abs(s.old * s.scale - s.new) > 1e-3 for s in stretches
+    ):
+        raise tk.unsupported(f"{coordinates} to a fractional size, on which runtimes disagree,")
+    if not antialias and (usual := _resize_image(x, stretches, mode, coordinates, nearest_mode)):
+        return usual
+    for stretch in stretches:
+        sources, axis = stretch.sources(coordinates), stretch.axis
+        if mode == "nearest":
+            rounding = _ROUNDINGS["ceil" if opset < 11 and stretch.scale < 1 else nearest_mode]
+            x = tk.take(x, rounding(sources).clip(0, stretch.old - 1), axis)
+        else:
+            blur = min(stretch.scale, 1) if antialias else 1
+            x = _interpolate(
+                x, axis, sources, blur, None if mode == "linear" else cubic_coeff_a, exclude_outside
+            )
+    for stretch in stretches if crops else ():
+        sources = stretch.sources(coordinates)
+        inside = constant((sources >= 0) & (sources <= stretch.old - 1))
+        x = tk.where(tk.along(inside, stretch.axis, x.rank), x, extrapolation_value)
+    return x
+
+
+def _stretches(
+    x: Value, axes: list[int], roi: Value | None, scales: Value | None, sizes: Value | None, policy: str
+) -> list[_Stretch]:
+    """The axes that change. The others may be dynamic."""
+    bounds = tk.fixed(roi, "roi").tolist() if roi and roi.shape[0] else [0] * len(axes) + [1] * len(axes)
+    regions = dict(zip(axes, zip(bounds[: len(axes)], bounds[len(axes) :], strict=True), strict=True))
+    if sizes and sizes.shape[0]:
+        wanted = dict(zip(axes, tk.unpack(sizes, "sizes"), strict=True))
+        if policy == "stretch":  # a dynamic batch size is copied from the input's shape
+            wanted = {a: size for a, size in wanted.items() if a or isinstance(size, int) or x.rank < 3}
+        old, new = tk.static([x.shape[axis] for axis in wanted]), tk.static(list(wanted.values()))
+        axes, factors = list(wanted), [after / before for before, after in zip(old, new, strict=True)]
+        if policy != "stretch":
+            factors = [{"not_larger": min, "not_smaller": max}[policy](factors)] * len(axes)
+            new = [math.floor(size * factors[0] + 0.5) for size in old]
+    else:
+        given = dict(zip(axes, tk.fixed(scales, "scales").tolist(), strict=True))
+        axes = [axis for axis in axes if given[axis] != 1 or regions[axis] != (0, 1)]
+        old, factors = tk.static([x.shape[axis] for axis in axes]), [given[axis] for axis in axes]
+        new = [int(np.float32(factor) * size) for size, factor in zip(old, factors, strict=True)]
+    check_size(new, "the result")
+    stretches = [_Stretch(*row, regions[row[0]]) for row in zip(axes, old, new, factors, strict=True)]
+    return [stretch for stretch in stretches if stretch.scale != 1 or stretch.region != (0, 1)]
+
+
+def _resize_image(
+    x: Value, stretches: list[_Stretch], mode: str, coordinates: str, rounding: str
+) -> Value | None:
+    """TVM's own op, where it samples at the same places."""
+    if x.rank != 4 or x.dtype != "float32" or [stretch.axis for stretch in stretches] != [2, 3]:
+        return None
+    if any(s.new < 2 or abs(s.old * s.scale - s.new) > 1e-6 * s.new for s in stretches):
+        return None
+    size = [stretch.new for stretch in stretches]
+    if mode == "linear" and coordinates in (
+        "half_pixel",
+        "pytorch_half_pixel",
+        "align_corners",
+        "asymmetric",
+    ):
+        return emit("Resize", x, size=size, method="linear", coordinates=coordinates.removeprefix("pytorch_"))
+    repeats = all(stretch.scale in (2, 4, 8, 16) for stretch in stretches)  # exact in floating point
+    if mode == "nearest" and repeats and (coordinates, rounding) == ("asymmetric", "floor"):
+        return emit("Resize", x, size=size, method="nearest_neighbor", coordinates=coordinates)
+    return None
+
+
+def _cubic_near(distance: Any, a: float) -> Any:
+    return (distance * (a + 2) - (a + 3)) * distance * distance + 1
+
+
+def _cubic_far(distance: Any, a: float) -> Any:
+    return ((distance - 5) * distance + 8) * distance * a - 4 * a
+
+
+def _interpolate(
+    x: Value, axis: int, sources: np.ndarray, blur: float, cubic: float | None, exclude_outside: int
+) -> Value:
+    """`blur` below 1 widens the filter, against aliasing."""
+    size, radius = x.shape[axis], math.ceil((1 if cubic is None else 2) / blur)
+    taps = np.floor(sources).astype("int64")[:, None] + np.arange(1 - radius, radius + 1)
+    distance = np.abs(taps - sources[:, None]) * blur
+    if cubic is None:
+        weights = np.maximum(1 - distance, 0)
+    else:
+        weights = np.select(
+            [distance <= 1, distance < 2], [_cubic_near(distance, cubic), _cubic_far(distance, cubic)]
+        )
+    if exclude_outside:
+        weights = weights * ((taps >= 0) & (taps < size))
+    totals = weights.sum(1, keepdims=True)
+    weights = weights / np.where(totals == 0, 1, totals)
+    terms = [
+        tk.take(x, column.clip(0, size - 1), axis) * tk.along(x.like(weight), axis, x.rank)
+        for column, weight in zip(taps.T, weights.T, strict=True)
+    ]
+    return sum(terms[1:], terms[0])
+
+
+@arithmetic("GridSample")
+def grid_sample(
+    x: Value, grid: Value, *, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
+) -> Value:
+    if not x.is_float or padding_mode not in ("zeros", "border", "reflection"):
+        raise tk.unsupported(f"{padding_mode} padding of {x.dtype}")
+    (batch, channels), sizes = tk.extents(x)[:2], tk.static(x.shape[2:])
+    taps = [
+        _grid_taps(
+            tk.pick(grid, -1, len(sizes) - 1 - axis).astype(x.dtype), size, align_corners, mode, padding_mode
+        )
+        for axis, size in enumerate(sizes)
+    ]
+    pixels = tk.reshape(tk.transpose(x, [0, *range(2, x.rank), 1]), [batch * math.prod(sizes), channels])
+    terms = []
+    for corner in itertools.product(*taps):
+        offset, weight = tk.along(tk.positions(batch), 0, x.rank - 1), x.like(1)
+        for size, (index, share) in zip(sizes, corner, strict=True):
+            offset, weight = offset * size + index, weight * share
+        terms.append(tk.take(pixels, offset, 0) * tk.unsqueeze(weight, -1))
+    return tk.transpose(sum(terms[1:], terms[0]), [0, x.rank - 1, *range(1, x.rank - 1)])
+
+
+def _grid_taps(
+    at: Value, size: int, align_corners: int, mode: str, padding: str
+) -> list[tuple[Value, Value]]:
+    """The indices and weights along one axis, for positions from -1 to 1."""
+    low, span = (0, size - 1) if align_corners else (-0.5, size)
+    at = (at + 1) * (span / 2) + low
+    below = emit("Floor", at)
+    part = at - below
+    if mode == "nearest":
+        taps = [(round_to_even(at), at.like(1))]
+    elif mode in ("linear", "bilinear"):
+        taps = [(below, 1 - part), (below + 1, part)]
+    elif mode in ("cubic", "bicubic"):
+        near, far = (partial(weigh, a=-0.75) for weigh in (_cubic_near, _cubic_far))
+        taps = [
+            (below - 1, far(part + 1)),
+            (below, near(part)),
+            (below + 1, near(1 - part)),
+            (below + 2, far(2 - part)),
+        ]
+    else:
+        raise tk.unsupported(f"the mode {mode!r}")
+    placed = []
+    for index, weight in taps:
+        if padding == "reflection" and span:
+            index = low + span - emit("Abs", emit("Mod", emit("Abs", index - low), at.like(2 * span)) - span)
+        inside = (index >= 0) & (index <= size - 1)  # false for NaN too, so no index is ever out of range
+        nearest = tk.where(inside, index, (index > 0).astype(at.dtype) * (size - 1))
+        placed.append(
+            (nearest.astype("int64"), weight * inside.astype(at.dtype) if padding == "zeros" else weight)
+        )
+    return placed
