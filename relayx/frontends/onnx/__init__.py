@@ -13,7 +13,7 @@ import onnx
 import tvm
 
 from relayx.compat import HAS_RELAY
-from relayx.errors import Error
+from relayx.errors import Error, summary
 from relayx.frontends.inputs import Inputs, fix_shapes
 from relayx.frontends.onnx.file import read_model
 from relayx.frontends.onnx.tensors import check_size, declared_inputs
@@ -24,27 +24,34 @@ from relayx.frontends.onnx.walk import Walk
 def from_onnx(source: str | os.PathLike[str] | onnx.ModelProto, inputs: Inputs) -> tvm.IRModule:
     """The module that computes an ONNX model."""
     if isinstance(source, onnx.ModelProto):
-        model, folder = source, None
+        model, path = source, None
     else:
-        model, folder = read_model(Path(source)), Path(source).parent
+        model, path = read_model(Path(source)), Path(source)
+    try:
+        # A context of our own keeps the caller's instruments and disabled passes out of the import.
+        with tvm.transform.PassContext(), _new_importer().active() as importer:
+            return _import(importer, model, path, inputs)
+    except Error:
+        raise
+    except Exception as error:
+        raise Error(f"the model cannot be imported ({summary(error)}): check it with onnx.checker") from error
+
+
+def _import(importer: Importer, model: onnx.ModelProto, path: Path | None, inputs: Inputs) -> tvm.IRModule:
     if not model.graph.output:
         raise Error("the model's graph has no outputs: export the model again")
-    walk = Walk.start(model, folder)
-    signature = fix_shapes(declared_inputs(model.graph), inputs)
-    # A context of our own keeps the caller's instruments and disabled passes out of the import.
-    with tvm.transform.PassContext(), _new_importer().active() as importer:
-        params = {}
-        for item in signature:
-            if item.shape is None:
-                raise Error(
-                    f"the model does not give the rank of input {item.name!r}: pass its shape in `inputs`"
-                )
-            check_size(item.shape, f"input {item.name!r}")
-            params[item.name] = importer.parameter(item)
-        outputs = walk.main(model.graph, params)
-        module = importer.module(list(params.values()), outputs)
-        module["main"] = module["main"].with_attr("output_tensor_names", [o.name for o in model.graph.output])
-        return module
+    walk = Walk.start(model, path)
+    params = {}
+    for item in fix_shapes(declared_inputs(model.graph), inputs):
+        if item.shape is None:
+            raise Error(
+                f"the model does not give the rank of input {item.name!r}: pass its shape in `inputs`"
+            )
+        check_size(item.shape, f"input {item.name!r}")
+        params[item.name] = importer.parameter(item)
+    module = importer.module(list(params.values()), walk.main(model.graph, params))
+    module["main"] = module["main"].with_attr("output_tensor_names", [o.name for o in model.graph.output])
+    return module
 
 
 def _new_importer() -> Importer:

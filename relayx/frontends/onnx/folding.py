@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from relayx.compat import tir
+
 _MOST_GROWTH = 2**22  # elements that broadcasting may add to the weights; beyond that it stays an op
 
 
@@ -26,7 +28,7 @@ def _reduction(ufunc: np.ufunc) -> Callable[..., Any]:
     return lambda x, axes, keepdims: ufunc.reduce(x, tuple(axes), x.dtype, keepdims=bool(keepdims))
 
 
-_BROADCASTING: dict[str, Callable[..., Any]] = {
+BROADCASTING: dict[str, Callable[..., Any]] = {
     "Add": np.add,
     "Sub": np.subtract,
     "Mul": np.multiply,
@@ -46,6 +48,8 @@ _BROADCASTING: dict[str, Callable[..., Any]] = {
     "BitwiseAnd": np.bitwise_and,
     "BitwiseOr": np.bitwise_or,
     "BitwiseXor": np.bitwise_xor,
+    "ShiftLeft": np.left_shift,
+    "ShiftRight": np.right_shift,
     "Where": np.where,
 }
 
@@ -59,7 +63,7 @@ _MOVING: dict[str, Callable[..., Any]] = {
 }
 
 _FOLDS: dict[str, Callable[..., Any]] = {
-    **_BROADCASTING,
+    **BROADCASTING,
     **_MOVING,
     "Abs": np.abs,
     "Neg": np.negative,
@@ -90,7 +94,7 @@ def fold(op: str, arrays: list[np.ndarray], attrs: dict[str, Any]) -> np.ndarray
     """The op's result, or None if it is better left to run time."""
     if op not in _FOLDS:
         return None
-    if op in _BROADCASTING or op == "Expand":
+    if op in BROADCASTING or op == "Expand":
         shape = arrays[1].tolist() if op == "Expand" else np.broadcast_shapes(*(x.shape for x in arrays))
         if math.prod(shape) > max(x.size for x in arrays) + _MOST_GROWTH:
             return None
@@ -128,7 +132,7 @@ def _is_extent(entry: Any) -> bool:
     if isinstance(size := getattr(entry, "value", entry), int):
         return size >= 0
     kind = type(entry).__name__
-    if kind in ("Add", "Mul", "FloorDiv"):
+    if kind in ("Add", "Mul", "FloorDiv", "Min", "Max"):
         return _is_extent(entry.a) and _is_extent(entry.b)
     return kind in ("Var", "Any")
 
@@ -147,5 +151,6 @@ _SCALAR: dict[str, Callable[[Any, Any], Any]] = {
     "Sub": lambda a, b: a - b,
     "Mul": lambda a, b: a * b,
     "Div": lambda a, b: a // b if _is_extent(a) and _is_extent(b) else None,
+    "Max": lambda a, b: max(a, b) if isinstance(a, int) and isinstance(b, int) else tir.max(a, b),
     "Equal": _equal,
 }

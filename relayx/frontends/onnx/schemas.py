@@ -53,7 +53,7 @@ def infer(
     schema: onnx.defs.OpSchema, node: onnx.NodeProto, inputs: list[Value | None]
 ) -> dict[str, onnx.TypeProto]:
     """Validate a node, and tell its results' types as far as ONNX can."""
-    if node.op_type in _NOT_INFERRED:
+    if node.op_type in _NOT_INFERRED or schema.deprecated:
         return {}
     named = {name: value for name, value in zip(node.input, inputs, strict=True) if value}
     data = {

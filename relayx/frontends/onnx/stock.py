@@ -1,7 +1,7 @@
 """The plain ops that TVM's own converters import on both generations, and the opset they are read at."""
 
 _ELEMENTWISE = """
-    Abs Neg Floor Ceil Sqrt Exp Log Erf Sigmoid Tanh Relu IsNaN Not BitwiseNot
+    Abs Neg Floor Ceil Sqrt Exp Log Sigmoid Tanh Relu IsNaN Not BitwiseNot
     Sin Cos Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh
     Add Sub Mul Div Pow Equal Less LessOrEqual Greater GreaterOrEqual And Or Xor
     BitwiseAnd BitwiseOr BitwiseXor Where

@@ -15,7 +15,7 @@ MOST_ELEMENTS = 2**31 - 1  # TVM's kernels index with 32 bits
 
 _NAMES = "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 float32 float64"
 ELEMENT_TYPES = {name: onnx.helper.np_dtype_to_tensor_dtype(np.dtype(name)) for name in _NAMES.split()}
-_DTYPES = {code: name for name, code in ELEMENT_TYPES.items()}
+_DTYPES: dict[int, str] = {code: name for name, code in ELEMENT_TYPES.items()}
 
 
 def dtype_of(code: int, what: str = "the result") -> str:
@@ -67,31 +67,33 @@ def shape_of(kind: onnx.TypeProto.Tensor) -> tuple[int | str | None, ...] | None
     )
 
 
-def to_array(tensor: onnx.TensorProto, folder: Path | None) -> np.ndarray:
-    """A tensor's values. `folder` holds the model's file, if it came from one."""
+def to_array(tensor: onnx.TensorProto, file: Path | None) -> np.ndarray:
+    """A tensor's values. `file` is the model's file, if it came from one."""
     what = f"tensor {tensor.name!r}"
     dtype = np.dtype(dtype_of(tensor.data_type, what))
     check_size(tensor.dims, what)
     try:
         if tensor.data_location == onnx.TensorProto.EXTERNAL:
-            return _read_external(tensor, dtype, folder).reshape(tuple(tensor.dims))
+            return _read_external(tensor, dtype, file).reshape(tuple(tensor.dims))
         return onnx.numpy_helper.to_array(tensor)
     except (ValueError, OverflowError, OSError) as error:
         raise Error(f"{what} is damaged ({summary(error)}): download or export the model again") from None
 
 
-def _read_external(tensor: onnx.TensorProto, dtype: np.dtype, folder: Path | None) -> np.ndarray:
+def _read_external(tensor: onnx.TensorProto, dtype: np.dtype, file: Path | None) -> np.ndarray:
     fields = {entry.key: entry.value for entry in tensor.external_data}
     location = fields.get("location", "")
-    if folder is None:
+    if file is None:
         raise Error(f"the model's weights are in the external data file {location!r}: pass the model's path")
-    path = folder / location
-    if Path(location).is_absolute() or not _stays_inside(path, folder):
+    path = file.parent / location
+    # A download cache links the model and its data to one other folder, which is the model's too.
+    folders = (file.parent.resolve(), file.resolve().parent)
+    if Path(location).is_absolute() or not any(map(path.resolve().is_relative_to, folders)):
         raise Error(
             f"the external data file {location!r} is outside the model's folder: copy it in beside the model"
         )
     if not path.is_file():
-        raise Error(f"the external data file {location!r} is missing: put it in {str(folder)!r}")
+        raise Error(f"the external data file {location!r} is missing: put it in {str(file.parent)!r}")
     count, offset = math.prod(tensor.dims), int(fields.get("offset", 0))
     length = count * dtype.itemsize
     if offset < 0 or int(fields.get("length", length)) != length:
@@ -101,7 +103,3 @@ def _read_external(tensor: onnx.TensorProto, dtype: np.dtype, folder: Path | Non
             f"the external data file {location!r} is truncated, or a Git LFS pointer: download it again"
         )
     return np.fromfile(path, dtype.newbyteorder("<"), count, offset=offset).astype(dtype, copy=False)
-
-
-def _stays_inside(path: Path, folder: Path) -> bool:
-    return path.resolve().is_relative_to(folder.resolve())

@@ -12,12 +12,14 @@ import tvm
 from tvm import relax, tirx
 from tvm.relax.frontend.onnx import onnx_frontend as stock
 
+from relayx.compat import structural_equal
 from relayx.frontends.inputs import Input
+from relayx.frontends.onnx.folding import BROADCASTING, box
 from relayx.frontends.onnx.stock import STOCK
 from relayx.frontends.onnx.values import Branch, Importer, NeedsShapes, Value
 
 _CONVERTERS = stock._get_convert_map()
-_STOCK = {**STOCK, "MatMul": 18, "LayerNormalization": 18}
+_STOCK = {**STOCK, "Erf": 18, "MatMul": 18, "LayerNormalization": 18}
 
 
 class RelaxImporter(Importer):
@@ -35,8 +37,10 @@ class RelaxImporter(Importer):
         return Value(shape, str(declared.dtype), param)
 
     def convert(self, op: str, inputs: list[Value], attrs: dict[str, Any]) -> Value:
-        operands = stock.onnx_input(map(_expr, inputs))
         with self._recording():
+            if not all(x.is_static for x in inputs):
+                inputs = self._agreeing(op, inputs)
+            operands = stock.onnx_input(map(_expr, inputs))
             if op in _REPLACED:
                 result = _REPLACED[op](*inputs, **attrs)
             else:
@@ -67,6 +71,26 @@ class RelaxImporter(Importer):
             yield
         finally:
             self.bindings.extend(map(self._with_span, self.builder._end_block().bindings))
+
+    def _agreeing(self, op: str, inputs: list[Value]) -> list[Value]:
+        """Relax cannot broadcast a dynamic dimension: have it checked against the size that it meets."""
+        shapes = [list(x.shape) for x in inputs]
+        if op == "Expand":
+            _unify([target := _sizes(inputs[1]), shapes[0]], 0)
+            inputs = [inputs[0], Value(inputs[1].shape, "int64", _expr(inputs[1]), entries=box(target))]
+        elif op == "MatMul":
+            _unify(shapes, 2)
+            shapes[0][-1] = shapes[1][-2] = min(shapes[0][-1], shapes[1][-2], key=_complexity)
+        elif op in BROADCASTING:
+            _unify(shapes, 0)
+        return [self._matched(x, shape) for x, shape in zip(inputs, shapes, strict=True)]
+
+    def _matched(self, x: Value, shape: list[Any]) -> Value:
+        if structural_equal(list(x.shape), shape):
+            return x
+        # Told at once that n is min(n, 512), TVM's passes substitute for ever: forget the shape first.
+        vague = self.builder.match_cast(_expr(x), relax.TensorType(ndim=x.rank, dtype=x.dtype))
+        return _value(self.builder.match_cast(vague, relax.TensorType(shape, x.dtype)))
 
     def _dimension(self, name: str | None) -> tirx.Var:
         name = name or f"unnamed{len(self.dimensions)}"
@@ -107,6 +131,20 @@ def _value(var: relax.Var) -> Value:
         raise NeedsShapes
     shape = tuple(size.value if isinstance(size, tirx.IntImm) else size for size in var.ty.shape.values)
     return Value(shape, str(var.ty.dtype.dtype), var)
+
+
+def _complexity(size: Any) -> int:
+    return 0 if isinstance(size, int) else 1 if isinstance(size, tirx.Var) else 2
+
+
+def _unify(shapes: list[list[Any]], skipped: int) -> None:
+    """Give the sizes that broadcast together, apart from the last few, the simplest of their values."""
+    for axis in range(-max(map(len, shapes)), -skipped):
+        present = [shape for shape in shapes if len(shape) >= -axis]
+        sharing = [shape for shape in present if not isinstance(shape[axis], int) or shape[axis] != 1]
+        for shape in sharing:
+            if not isinstance(shape[axis], int):
+                shape[axis] = min((other[axis] for other in sharing), key=_complexity)
 
 
 def _sizes(value: Value) -> Any:

@@ -16,6 +16,7 @@ from tvm.relay.frontend import onnx as stock
 
 from relayx.errors import Error
 from relayx.frontends.inputs import Input
+from relayx.frontends.onnx.folding import BROADCASTING
 from relayx.frontends.onnx.ops.toolkit import (
     broadcast_extent,
     broadcast_to,
@@ -26,7 +27,9 @@ from relayx.frontends.onnx.ops.toolkit import (
     transpose,
 )
 from relayx.frontends.onnx.stock import STOCK
-from relayx.frontends.onnx.values import Branch, Importer, Value, emit
+from relayx.frontends.onnx.values import Branch, Importer, NeedsShapes, Value, emit
+
+_NEVER_KERNELS = ("shape_of", "nn.batch_norm", "nn.layer_norm")  # the build turns them into something else
 
 
 class RelayImporter(Importer):
@@ -47,8 +50,14 @@ class RelayImporter(Importer):
             result = result.astuple().fields[0]
         kind = relay.transform.InferTypeLocal(result)
         shape = tuple(size.value if isinstance(size, tvm.tir.IntImm) else relay.Any() for size in kind.shape)
-        actual = {stand_in.expr: _expr(x) for stand_in, x in zip(stand_ins, inputs, strict=True)}
-        return Value(shape, str(kind.dtype), _Splice(actual, self._span()).visit(result))
+        if not all(x.is_static for x in inputs):
+            relay.analysis.post_order_visit(result, _check_has_shape_function)
+        span = self._span()
+        actual = {
+            stand_in.expr: _shielded(x, op, span) if relay.ty.is_dynamic(kind) else _expr(x)
+            for stand_in, x in zip(stand_ins, inputs, strict=True)
+        }
+        return Value(shape, str(kind.dtype), _Splice(actual, span).visit(result))
 
     def branch(self, condition: Value, then: Branch, otherwise: Branch) -> list[Value]:
         first, second = then(), otherwise()
@@ -77,6 +86,23 @@ class _Splice(relay.ExprMutator):
 
     def visit_call(self, call: relay.Call) -> relay.Call:
         return relay.Call(call.op, [self.visit(arg) for arg in call.args], call.attrs, span=self.span)
+
+
+def _check_has_shape_function(expr: relay.Expr) -> None:
+    """The VM needs one to run an op on dynamic dimensions."""
+    if isinstance(expr, tvm.ir.Op) and expr.name not in _NEVER_KERNELS and not expr.get_attr("FShapeFunc"):
+        raise NeedsShapes
+
+
+def _shielded(x: Value, op: str, span: tvm.ir.Span) -> relay.Expr:
+    """An operand of an op with a dynamic result. The VM cannot size that from a scalar, even a fused one."""
+    if x.array is not None or not x.is_static or op == "Range":
+        return _expr(x)
+    if x.rank == 0 and op not in BROADCASTING:
+        raise NeedsShapes
+    operand = relay.var("x")
+    apart = relay.annotation.stop_fusion(operand if x.rank else relay.reshape(operand, [1]))
+    return _Splice({operand: x.expr}, span).visit(apart)
 
 
 @functools.cache
@@ -156,7 +182,17 @@ def _resize(x: Value, size: list[int], method: str, coordinates: str) -> relay.E
     )
 
 
+def _erf(x: Value) -> relay.Expr:
+    """Only the rational approximation, which is as good in float32, has a shape function."""
+    return (
+        relay.erf(x.expr)
+        if x.is_static or x.dtype != "float32"
+        else relay.Call(tvm.ir.Op.get("fast_erf"), [x.expr])
+    )
+
+
 _REPLACED: dict[str, Callable[..., relay.Expr]] = {
+    "Erf": _erf,
     "Shape": lambda x: relay.shape_of(x.expr, "int64"),
     "Cast": lambda x, dtype: relay.cast(x.expr, dtype),
     "Reshape": _reshape,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -107,9 +108,6 @@ class Value:
     def __or__(self, other: Any) -> Value:
         return emit("Or", self, self.like(other))
 
-    def __invert__(self) -> Value:
-        return emit("Not", self)
-
     def equals(self, other: Any) -> Value:
         return emit("Equal", self, self.like(other))
 
@@ -159,6 +157,8 @@ def constant(values: Any, dtype: str | None = None) -> Value:
 
 def emit(op: str, *inputs: Value, **attrs: Any) -> Value:
     """Apply a plain op: in NumPy if its operands are constant, else in TVM's IR."""
+    if op in folding.BROADCASTING:
+        _check_broadcast(inputs)
     arrays = [value.array for value in inputs if value.array is not None]
     if len(arrays) == len(inputs) and (array := folding.fold(op, arrays, attrs)) is not None:
         return constant(array)
@@ -172,3 +172,11 @@ def emit(op: str, *inputs: Value, **attrs: Any) -> Value:
         return constant(entries, result.dtype)
     result.entries = entries
     return result
+
+
+def _check_broadcast(inputs: tuple[Value, ...]) -> None:
+    """Relay's type checker would print its complaint, and raise an error without it."""
+    for sizes in itertools.zip_longest(*(reversed(value.shape) for value in inputs), fillvalue=1):
+        if len({size for size in sizes if isinstance(size, int)} - {1}) > 1:
+            operands = " and ".join(map(str, inputs))
+            raise Error(f"{operands} do not broadcast: check the model and `inputs`")

@@ -41,18 +41,16 @@ class Walk:
 
     opset: int
     functions: Mapping[FunctionKey, onnx.FunctionProto]
-    folder: Path | None
+    file: Path | None
     visits: Iterator[int] = field(default_factory=itertools.count)
     depth: int = 0
     arguments: Mapping[str, onnx.AttributeProto] = field(default_factory=dict)  # of the calling node
     caller: onnx.NodeProto | None = None  # the standard op whose definition this is
 
     @classmethod
-    def start(cls, model: onnx.ModelProto, folder: Path | None) -> Walk:
+    def start(cls, model: onnx.ModelProto, file: Path | None) -> Walk:
         check_support(model)
-        return cls(
-            opset_of(model), {function_key(function): function for function in model.functions}, folder
-        )
+        return cls(opset_of(model), {function_key(function): function for function in model.functions}, file)
 
     def main(self, graph: onnx.GraphProto, params: dict[str, Value]) -> list[Value]:
         """The outputs of the model's graph."""
@@ -62,7 +60,7 @@ class Walk:
         if graph.sparse_initializer:
             raise Error("sparse initializers are not supported: export the model with dense weights")
         for tensor in graph.initializer:
-            scope[tensor.name] = constant(to_array(tensor, self.folder))
+            scope[tensor.name] = constant(to_array(tensor, self.file))
         return self._nodes(graph.node, scope, [output.name for output in graph.output])
 
     def _nodes(self, nodes: Iterable[onnx.NodeProto], scope: Scope, outputs: Sequence[str]) -> list[Value]:
@@ -152,7 +150,7 @@ class Walk:
         """An attribute as rules take it. A subgraph becomes a function of its inputs."""
         value = onnx.helper.get_attribute_value(attribute)
         if isinstance(value, onnx.TensorProto):
-            return to_array(value, self.folder)
+            return to_array(value, self.file)
         if isinstance(value, onnx.GraphProto):
             inside, names = replace(self, depth=self.depth + 1), [info.name for info in value.input]
             return lambda *args: inside._graph(value, scope.new_child(dict(zip(names, args, strict=False))))

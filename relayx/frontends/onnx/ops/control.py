@@ -19,6 +19,8 @@ def check_steps(count: int) -> None:
 
 @rule("If")
 def branch(condition: Value, *, then_branch: Body, else_branch: Body) -> list[Value]:
+    if condition.dtype != "bool":
+        raise tk.invalid(f"its condition is {condition.dtype}, not bool")
     condition = tk.reshape(condition, [])
     if condition.array is not None:
         return then_branch() if condition.array else else_branch()
@@ -65,10 +67,10 @@ def scan(
 ) -> list[Value]:
     if opset < 9:
         raise tk.unsupported("the batched Scan of opset 8")
-    state, zeros = list(inputs[:-num_scan_inputs]), [0] * num_scan_inputs
-    sequences = []
+    state, scanned = list(inputs[:-num_scan_inputs]), inputs[-num_scan_inputs:]
+    sequences, zeros = [], [0] * len(scanned)
     for x, axis, backward in zip(
-        inputs[-num_scan_inputs:], scan_input_axes or zeros, scan_input_directions or zeros, strict=True
+        scanned, scan_input_axes or zeros, scan_input_directions or zeros, strict=True
     ):
         [length] = tk.static([x.shape[axis]])
         check_steps(length)

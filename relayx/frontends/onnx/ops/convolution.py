@@ -1,5 +1,6 @@
 """Convolution and its transpose."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from relayx.frontends.onnx.ops import toolkit as tk
@@ -44,7 +45,7 @@ def conv_transpose(
     axes = spatial_axes(x, _kernel(weight, kernel_shape), strides, dilations, pads)
     _check_channels(x, weight.shape[0], weight, group)
     extras = output_padding or [0] * len(axes)
-    sizes = output_shape[-len(axes) :] or [None] * len(axes)
+    sizes: Sequence[int | None] = output_shape[-len(axes) :] or [None] * len(axes)
     axes = [_cropped(*row, auto_pad) for row in zip(axes, extras, sizes, strict=True)]
     if (group == 1 or len(axes) == 2) and all(map(_is_usual, axes, extras)):
         result = emit("ConvTranspose", x, weight, **window_attrs(axes), output_padding=extras, group=group)

@@ -1,7 +1,6 @@
 """Arithmetic, logic and casts."""
 
 import functools
-import math
 
 import numpy as np
 
@@ -10,6 +9,7 @@ from relayx.frontends.onnx.ops.registry import arithmetic, rule
 from relayx.frontends.onnx.tensors import dtype_of
 from relayx.frontends.onnx.values import Value, constant, emit
 
+_LARGEST = float(np.finfo("float32").max)  # Relay's clip takes this for no bound at all
 _SERIES_BELOW = 1e-4  # three terms are then good to 12 digits, as the direct form is above it
 
 
@@ -58,7 +58,7 @@ def cast_like(x: Value, other: Value, *, saturate: int = 1, round_mode: str = "u
 def _cast(x: Value, dtype: str) -> Value:
     if (x.dtype, dtype) == ("float64", "float16"):  # Relay's direct conversion yields zeros
         x = x.astype("float32")
-    return ~x.equals(0) if x.is_float and dtype == "bool" else x.astype(dtype)  # NaN is true
+    return emit("IsNaN", x) | x.astype(dtype) if x.is_float and dtype == "bool" else x.astype(dtype)
 
 
 @arithmetic("Abs")
@@ -97,7 +97,8 @@ def _divided(op: str, a: Value, b: Value) -> Value:
     if b.array is not None and (b.array != -1).all():
         return emit(op, a, b)
     traps = b.equals(0) if b.dtype.startswith("uint") else b.equals(0) | b.equals(-1)
-    return tk.where(traps, a * b if op == "Div" else 0, emit(op, a, tk.where(traps, 1, b)))
+    result = emit(op, a, tk.where(traps, 1, b))
+    return result * tk.where(traps, b, 1) if op == "Div" else result
 
 
 @arithmetic("Div")
@@ -157,7 +158,7 @@ def near_zero(x: Value, *, op: str) -> Value:
 def clip(x: Value, min: Value | float | None = None, max: Value | float | None = None) -> Value:
     low, high = (None if bound is None else tk.reshape(x.like(bound), []) for bound in (min, max))
     limits = [float(bound.array) for bound in (low, high) if bound and bound.array is not None]
-    if x.is_float and len(limits) == 2 and -math.inf < limits[0] <= limits[1] < math.inf:
+    if x.is_float and len(limits) == 2 and -_LARGEST < limits[0] <= limits[1] < _LARGEST:
         return emit("Clip", x, low=limits[0], high=limits[1])
     x = tk.maximum(x, low) if low else x
     return tk.minimum(x, high) if high else x

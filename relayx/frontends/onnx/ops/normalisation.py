@@ -19,7 +19,7 @@ def softmax(x: Value, *, axis: int | None = None, op: str, opset: int) -> Value:
     if op == "LogSoftmax":  # Relay's converter takes the log of the softmax, which underflows
         shifted = x - tk.reduce("Max", x, [axis])
         return shifted - emit("Log", tk.reduce("Sum", emit("Exp", shifted), [axis]))
-    first = emit("ArgMax", x, axis=axis, keepdims=1)
+    first = tk.arg_extreme("ArgMax", x, axis, keepdims=1)
     return first.equals(tk.along(tk.positions(tk.extent(x, axis)), axis, x.rank)).astype(x.dtype)
 
 

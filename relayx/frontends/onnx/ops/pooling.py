@@ -53,7 +53,7 @@ def _positions_of_maxima(x: Value, axes: list[Axis], column_major: int) -> Value
     )
     batch, channels = tk.extents(x)[:2]
     windows = tk.take(tk.reshape(x, [batch * channels, math.prod(sizes)]), read, 1)
-    best = emit("ArgMax", windows, axis=2, keepdims=0) + np.arange(len(read)) * read.shape[1]
+    best = tk.arg_extreme("ArgMax", windows, 2, keepdims=0) + np.arange(len(read)) * read.shape[1]
     planes = tk.unsqueeze(tk.positions(batch * channels) * math.prod(sizes), 1)
     return tk.reshape(tk.take(constant(reported.ravel()), best, 0) + planes, [batch, channels, *counts])
 
@@ -64,6 +64,8 @@ def average_pool(x: Value, *, count_include_pad: int = 0, **window: Any) -> Valu
     exact = [(axis.before, axis.after) for axis in declared] == [(axis.before, axis.after) for axis in axes]
     if exact if count_include_pad else all(axis.dilation == 1 for axis in axes):
         return slide("AveragePool", axes, x, count_include_pad=count_include_pad)
+    if count_include_pad and any(axis.dilation > 1 for axis in axes):
+        raise tk.unsupported("count_include_pad with dilations and ceil_mode, on which runtimes disagree,")
     shares = []  # TVM would miscount these windows: average over all taps, then correct
     for given, axis in zip(declared, axes, strict=True):
         low, high = (-given.before, given.size + given.after) if count_include_pad else (0, given.size)

@@ -78,8 +78,8 @@ def position_of_extreme(
 ) -> Value:
     axis = tk.axis_of(axis, x.rank)
     if select_last_index:
-        return tk.extent(x, axis) - 1 - emit(op, tk.flip(x, axis), axis=axis, keepdims=keepdims)
-    return emit(op, x, axis=axis, keepdims=keepdims)
+        return tk.extent(x, axis) - 1 - tk.arg_extreme(op, tk.flip(x, axis), axis, keepdims)
+    return tk.arg_extreme(op, x, axis, keepdims)
 
 
 @arithmetic("CumSum CumProd")

@@ -6,7 +6,7 @@ weighted sum of a few inputs, whose positions and weights are worked out here.
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -19,7 +19,7 @@ from relayx.frontends.onnx.ops.registry import arithmetic
 from relayx.frontends.onnx.tensors import check_size
 from relayx.frontends.onnx.values import Value, constant, emit
 
-_ROUNDINGS = {
+_ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
     "floor": np.floor,
     "ceil": np.ceil,
     "round_prefer_floor": lambda x: np.ceil(x - 0.5),
@@ -119,8 +119,8 @@ def _stretches(
     regions = dict(zip(axes, zip(bounds[: len(axes)], bounds[len(axes) :], strict=True), strict=True))
     if sizes and sizes.shape[0]:
         wanted = dict(zip(axes, tk.unpack(sizes, "sizes"), strict=True))
-        if policy == "stretch":  # a dynamic batch size is copied from the input's shape
-            wanted = {a: size for a, size in wanted.items() if a or isinstance(size, int) or x.rank < 3}
+        if policy == "stretch" and isinstance(wanted.get(0), Value) and not isinstance(x.shape[0], int):
+            del wanted[0]  # exporters copy a dynamic batch size from the input's shape
         old, new = tk.static([x.shape[axis] for axis in wanted]), tk.static(list(wanted.values()))
         axes, factors = list(wanted), [after / before for before, after in zip(old, new, strict=True)]
         if policy != "stretch":

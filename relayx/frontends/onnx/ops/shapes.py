@@ -22,7 +22,7 @@ def literal(
     value_float: float | None = None,
     value_floats: list[float] | None = None,
 ) -> Value:
-    forms = [(value, None), (value_int, "int64"), (value_ints, "int64")]
+    forms: list[tuple[Any, str | None]] = [(value, None), (value_int, "int64"), (value_ints, "int64")]
     forms += [(value_float, "float32"), (value_floats, "float32")]
     given = [constant(values, dtype) for values, dtype in forms if values is not None]
     if len(given) != 1:
@@ -132,24 +132,22 @@ def strided_slice(
 
 
 def _slice_axis(x: Value, axis: int, start: Extent, end: Extent, step: int) -> Value:
-    size = x.shape[axis]
+    size, is_open = x.shape[axis], isinstance(end, int) and end >= MOST_ELEMENTS
+    if step < 0 and is_open:
+        raise tk.unsupported("a backward slice up to the largest integer, on which runtimes disagree,")
     if isinstance(size, int) and isinstance(start, int) and isinstance(end, int):
         kept = range(size)[max(start, -size) : end : step]  # unlike Python, ONNX keeps a start inside
-        if kept == range(size):
-            return x
-        if step < 0 or len(kept) < 2:
-            step = 1
-            if len(kept) > 1:
-                return tk.take(x, np.array(kept), axis)
-        start, end = (kept[0], kept[-1] + 1) if kept else (0, 0)
+        if len(kept) < 2 or step == 1:
+            return tk.narrow(x, axis, kept.start, kept.start + len(kept))
+        if step < 0:
+            return tk.take(x, np.arange(kept.start, kept.stop, step), axis)
+        start, end = kept.start, kept.stop
     elif step < 0:
         raise NeedsShapes
-    elif start == 0 and step == 1 and isinstance(end, int) and end >= MOST_ELEMENTS:
+    elif (start, step) == (0, 1) and is_open:
         return x
-    start, end = (
-        min(max(b, -MOST_ELEMENTS), MOST_ELEMENTS) if isinstance(b, int) else b for b in (start, end)
-    )
-    return emit("Slice", x, tk.pack([start]), tk.pack([end]), axes=[axis], steps=[step])
+    bounds = (min(max(b, -MOST_ELEMENTS), MOST_ELEMENTS) if isinstance(b, int) else b for b in (start, end))
+    return emit("Slice", x, *(tk.pack([bound]) for bound in bounds), axes=[axis], steps=[step])
 
 
 @rule("Split")
@@ -167,7 +165,7 @@ def split_up(
 
 @rule("Pad")
 def pad(
-    x: Value, pads: Integers, value: Any = None, axes: Value | None = None, *, mode: str = "constant"
+    x: Value, pads: Integers, value: Any = None, axes: Value | None = None, *, mode: Any = "constant"
 ) -> Value:
     amounts, chosen = tk.integers(pads, "pads"), tk.axes_of(axes, x.rank)
     by_axis = dict(zip(chosen, zip(amounts[: len(chosen)], amounts[len(chosen) :], strict=True), strict=True))

@@ -205,6 +205,11 @@ def reduce(op: str, x: Value, axes: Sequence[int], keepdims: int = 1) -> Value:
     return emit(f"Reduce{op}", x, axes=sorted(set(axes_of(axes, x.rank))), keepdims=keepdims) if axes else x
 
 
+def arg_extreme(op: str, x: Value, axis: int, keepdims: int) -> Value:
+    """`op` is ArgMax or ArgMin. TVM answers -1 when no element beats its starting value."""
+    return maximum(emit(op, x, axis=axis, keepdims=keepdims), 0)
+
+
 def pad(x: Value, widths: Sequence[tuple[int, int]], fill: Any = 0) -> Value:
     """Add constants before and after each axis; a negative width crops."""
     if any(width > 0 for pair in widths for width in pair):

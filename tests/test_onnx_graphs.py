@@ -1,0 +1,164 @@
+"""Whole graphs against ONNX Runtime: dynamic dimensions, control flow, functions, and the node tests."""
+
+import numpy as np
+import onnx
+import pytest
+
+import relayx
+from benchmarks.onnx_conformance import judge, plain_cases
+from tests.test_onnx_ops import assert_like_onnx_runtime, floats
+
+
+def parse(text, opset=17, **weights):
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}, "own": 1]> {text}')
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(np.asarray(w), n) for n, w in weights.items())
+    return model
+
+
+FLATTEN = """g (float[N, 4, 6] x) => (float[N, 24] y) <int64[1] first = {0}, int64[1] rest = {-1}> {
+    shape = Shape(x)
+    batch = Gather(shape, first)
+    target = Concat<axis = 0>(batch, rest)
+    y = Reshape(x, target)
+}"""
+
+
+def encoder():
+    """Embeddings and one attention head, with the shape arithmetic that exporters write."""
+    text = """g (int64[B, S] ids, int64[B, S] mask) => (float[B, S, 8] y)
+    <int64[1] zero = {0}, int64[1] one = {1}, int64[1] two = {2},
+     int64[2] heads = {2, 4}, int64[1] rest = {-1}> {
+        shape = Shape(ids)
+        length = Slice(shape, one, two)
+        places = Slice(table, zero, length)
+        words = Gather(table, ids)
+        x = Add(words, places)
+        split = Concat<axis = 0>(shape, heads)
+        projected = MatMul(x, w)
+        parts = Reshape(projected, split)
+        q = Transpose<perm = [0, 2, 1, 3]>(parts)
+        k = Transpose<perm = [0, 2, 3, 1]>(parts)
+        scores = MatMul(q, k)
+        axes = Concat<axis = 0>(one, two)
+        wide = Unsqueeze(mask, axes)
+        bias = Cast<to = 1>(wide)
+        masked = Add(scores, bias)
+        weights = Softmax(masked)
+        mixed = MatMul(weights, q)
+        joined = Transpose<perm = [0, 2, 1, 3]>(mixed)
+        merged = Concat<axis = 0>(shape, rest)
+        flat = Reshape(joined, merged)
+        curved = Erf(flat)
+        y = LayerNormalization(curved, scale)
+    }"""
+    return parse(text, table=floats(16, 8), w=floats(8, 8) / 4, scale=floats(8))
+
+
+def tokens(*shape):
+    ids = np.arange(np.prod(shape), dtype="int64").reshape(shape)
+    return {"ids": ids, "mask": ids % 2}
+
+
+def test_one_build_serves_every_batch_size():
+    model = parse(FLATTEN)
+    compiled = relayx.compile(relayx.load(model))
+    for batch in (1, 3):
+        assert_like_onnx_runtime(model, {"x": floats(batch, 4, 6)}, compiled)
+
+
+def test_one_build_serves_every_sequence_length():
+    model = encoder()
+    compiled = relayx.compile(relayx.load(model))
+    for shape in ((1, 5), (2, 3)):
+        assert_like_onnx_runtime(model, tokens(*shape), compiled)
+
+
+def test_fixed_inputs_leave_nothing_dynamic():
+    model = encoder()
+    module = relayx.load(model, {"ids": (2, 3)})
+    assert not any(mark in str(module) for mark in ("shape_of", "dyn.", "?", "shape_to_tensor", "call_tir"))
+    assert_like_onnx_runtime(model, tokens(2, 3), relayx.compile(module))
+
+
+def test_a_mask_built_from_dynamic_dimensions():
+    model = parse("""g (float[N, 3] x) => (float[N, N] y)
+    <int64 zero = {0}, int64 one = {1}, int64 keep = {-1}> {
+        shape = Shape(x)
+        n = Gather(shape, zero)
+        row = Range(zero, n, one)
+        column = Shape<end = 1>(x)
+        square = Concat<axis = 0>(column, column)
+        kept = Equal(square, keep)
+        target = Where(kept, one, square)
+        rows = Expand(row, target)
+        counts = Cast<to = 1>(rows)
+        y = Trilu(counts)
+    }""")
+    assert_like_onnx_runtime(model, {"x": floats(4, 3)}, relayx.compile(relayx.load(model)))
+
+
+def test_what_cannot_stay_dynamic_asks_for_inputs():
+    model = parse("g (float[N, 1, 3] x) => (y) { y = Squeeze(x) }")
+    with pytest.raises(relayx.Error, match=r"\(Squeeze\).*passing `inputs`"):
+        relayx.load(model)
+    assert_like_onnx_runtime(model, {"x": floats(1, 1, 3)}, relayx.compile(model, {"x": (1, 1, 3)}))
+
+
+def test_if_at_run_time():
+    model = parse("""g (bool c, bool d, float[3] x) => (float[3] y, float[3] z) {
+        e = Exp(x)
+        y, z = If(c) <
+            then_branch = t () => (a, b) { a = Add(e, x)  b = Neg(x) },
+            else_branch = f () => (a, b) {
+                a = If(d) <
+                    then_branch = u () => (v) { v = Abs(x) },
+                    else_branch = w () => (v) { v = Mul(e, e) }>
+                b = Identity(e)
+            }>
+    }""")
+    compiled = relayx.compile(model)
+    for c, d in ((True, True), (False, True), (False, False)):
+        assert_like_onnx_runtime(model, {"c": np.array(c), "d": np.array(d), "x": floats(3)}, compiled)
+
+
+def test_if_on_a_shape_is_decided_at_load():
+    model = parse("""g (float[N, 2] x) => (y) <int64[1] zero = {0}, int64[1] one = {1}> {
+        n = Shape<end = 1>(x)
+        single = Equal(n, one)
+        y = If(single) <
+            then_branch = t () => (a) { a = Squeeze(x, zero) }, else_branch = f () => (b) { b = Neg(x) }>
+    }""")
+    with pytest.raises(relayx.Error, match="`inputs`"):
+        relayx.load(model)
+    for feed in ({"x": floats(1, 2)}, {"x": floats(3, 2)}):
+        assert_like_onnx_runtime(model, feed, relayx.compile(model, feed))
+
+
+def test_loop_of_constant_length():
+    model = parse("""g (float[2] x) => (y, ys) <int64 trips = {3}, bool go = {1}> {
+        y, ys = Loop(trips, go, x) <body = b (int64 i, bool c, float[2] v) => (d, w, s) {
+            d = Identity(c)
+            f = Cast<to = 1>(i)
+            w = Add(v, f)
+            s = Mul(w, x)
+        }>
+    }""")
+    assert_like_onnx_runtime(model, {"x": floats(2)})
+
+
+def test_the_models_own_functions():
+    model = parse("""g (float[5] x) => (y) { a = own.Leak<slope = 0.5>(x)  y = own.Leak(a) }
+    <domain: "own", opset_import: ["": 17]>
+    Leak <slope: float = 0.25> (v, top) => (w) {
+        u = LeakyRelu<alpha: float = @slope>(v)
+        w = Clip(u, , top)
+    }""")
+    assert_like_onnx_runtime(model, {"x": floats(5)})
+
+
+def test_a_sample_of_the_node_tests():
+    cases = {case.name: case for case in plain_cases()}
+    sample = [name for name in cases if "_expanded" not in name][::50]
+    verdicts = {name: judge(cases[name], cases) for name in sample}
+    assert not {name: reason for name, (verdict, reason) in verdicts.items() if verdict == "wrong"}
+    assert sum(verdict == "right" for verdict, _ in verdicts.values()) >= 0.7 * len(sample)
