@@ -1,0 +1,1 @@
+"""The read-only view of a function, the patterns matched on it, and the edits decided on it."""

@@ -1,0 +1,116 @@
+"""The view's pattern form: a handful of node kinds into which TVM's `DFPattern`s translate."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+
+from relayx.graph.view import Node
+from relayx.graph.vocabulary import spellings
+
+
+class Form:
+    """A pattern over the graph view. One form used twice in a pattern stands for the same node twice."""
+
+    #: The `DFPattern` that this form translates, under which a match lists its node.
+    source: object = None
+
+    def __or__(self, other: Form) -> Form:
+        return Either(self, other)
+
+    def where(self, predicate: Callable[[Node], bool], description: str = "a condition") -> Form:
+        """Matches only nodes for which `predicate` holds. `description` is quoted in refusals."""
+        return Where(self, predicate, description)
+
+    def parts(self) -> tuple[Form, ...]:
+        return ()
+
+    def walk(self) -> Iterator[Form]:
+        yield self
+        for part in self.parts():
+            yield from part.walk()
+
+
+@dataclass(eq=False)
+class Wildcard(Form):
+    """Any value, left outside the match. An embedded one is a constant that the composite keeps."""
+
+    embedded: bool = False
+
+
+@dataclass(eq=False)
+class Apply(Form):
+    """A node whose op passes `accepts` and whose operands match `arguments` (any, if that is None)."""
+
+    name: str
+    accepts: Callable[[Node], bool]
+    arguments: tuple[Form, ...] | None
+    #: Count literals among the operands, as TVM's patterns do.
+    native: bool = False
+    #: Allow more operands than `arguments`.
+    open_ended: bool = False
+
+    def parts(self) -> tuple[Form, ...]:
+        return self.arguments or ()
+
+
+@dataclass(eq=False)
+class Either(Form):
+    first: Form
+    second: Form
+
+    def parts(self) -> tuple[Form, ...]:
+        return self.first, self.second
+
+
+@dataclass(eq=False)
+class Where(Form):
+    form: Form
+    predicate: Callable[[Node], bool]
+    description: str
+
+    def parts(self) -> tuple[Form, ...]:
+        return (self.form,)
+
+
+@dataclass(eq=False)
+class Foreign(Form):
+    """A pattern left to TVM's matcher. `covers` gives the nodes matched at a root, or None."""
+
+    covers: Callable[[Node], list[Node] | None]
+
+
+@dataclass(frozen=True, eq=False)
+class Match:
+    """What a pattern, or a single supported op, covers. `match[form]` is the node bound to a part."""
+
+    name: str
+    #: The covered nodes in order of execution. The last is the root.
+    nodes: tuple[Node, ...]
+    #: One node for each wildcard, in the pattern's order. A node repeats if it feeds two of them.
+    inputs: tuple[Node, ...]
+    bindings: Mapping[object, Node] = field(default_factory=dict)
+    #: Constants that the pattern asked for as such.
+    embedded: frozenset[Node] = frozenset()
+
+    @property
+    def root(self) -> Node:
+        return self.nodes[-1]
+
+    def __getitem__(self, part: object) -> Node:
+        return self.bindings[part]
+
+
+def wildcard() -> Form:
+    """Any value."""
+    return Wildcard()
+
+
+def constant() -> Form:
+    """A tensor known at compile time."""
+    return Wildcard(embedded=True).where(lambda node: node.is_constant, "a constant")
+
+
+def op(name: str, *inputs: Form) -> Form:
+    """A call of the named op. With no `inputs`, whatever its inputs are."""
+    return Apply(name, lambda node: name in spellings(node.native_op or node.op), inputs or None)

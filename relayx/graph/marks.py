@@ -1,0 +1,29 @@
+"""The function and module attributes through which the passes talk to one another."""
+
+#: The back end that claimed a function. Stock builds ignore it, unlike `Compiler` and `Codegen`.
+BACKEND = "relayx.backend"
+#: On a function that was anonymous before extraction.
+LIFTED = "relayx.lifted"
+#: On a lifted function that calls itself.
+RECURSIVE = "relayx.recursive"
+#: On the closure that passes captured values on to a lifted function. It is never lifted itself.
+FORWARDER = "relayx.forwarder"
+#: On a region whose composites are written in line: JSON that says which op calls belong to which.
+COMPOSITES = "relayx.composites"
+#: On a dispatched function: its ops as JSON, since its body may no longer show them.
+DISPATCHED = "relayx.dispatched"
+#: On a dispatched function: the target of its code, as JSON.
+TARGET = "relayx.target"
+#: On a dispatched function: its name, which outlives its global on Relay if it has several callers.
+NAME = "relayx.name"
+#: On a dispatched function: the C that its back end wrote.
+C_SOURCE = "relayx.c_source"
+#: On a dispatched function whose kernel calls back into this Python process.
+PYTHON = "relayx.python"
+#: On a module: why each node stayed on the host, as JSON.
+REFUSALS = "relayx.refusals"
+
+#: A function with one of these belongs to a back end, so the functions inside it are its composites.
+OWNED = (BACKEND, "Compiler", "Codegen")
+#: A function with one of these was grouped on purpose, and is not partitioned again.
+GROUPED = (*OWNED, DISPATCHED, "Composite", "Primitive", "PartitionedFromPattern", "Extern")

@@ -1,0 +1,174 @@
+"""A function as a graph of nodes, the same for Relay and Relax.
+
+Besides op calls (`nn.conv2d`, `add`, ...), a node's `op` is one of:
+
+    input       a parameter, or a value that a nested graph captures
+    constant    a tensor known at compile time
+    literal     an operand that is no tensor, such as the shape of a Relax `reshape`
+    global      the name of another function of the module
+    tuple, tuple_item
+    function    an anonymous function; its graph is `bodies[0]`
+    call        a call of `inputs[0]`, which is no op
+    opaque      control flow, references and the like; branches are `bodies`
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, Protocol
+
+import numpy as np
+
+#: Nodes that cost nothing, so every function that reads one may have a copy of its own.
+FREE = frozenset({"constant", "literal", "global"})
+
+
+@dataclass(frozen=True)
+class Type:
+    """A tensor's shape and dtype, or a tuple's fields. What is unknown is None; a named extent is a str."""
+
+    shape: tuple[Any, ...] | None = None
+    dtype: str | None = None
+    fields: tuple[Type, ...] | None = None
+
+    @property
+    def is_static(self) -> bool:
+        if self.fields is not None:
+            return all(item.is_static for item in self.fields)
+        return self.shape is not None and all(isinstance(extent, int) for extent in self.shape)
+
+    def tensors(self) -> list[Type]:
+        """The leaves of nested tuples, in order."""
+        return [self] if self.fields is None else [leaf for item in self.fields for leaf in item.tensors()]
+
+
+class Native(Protocol):
+    """The IR object behind a node. Crossing into TVM is slow, so the view asks only when it is asked."""
+
+    expr: Any
+
+    @property
+    def reference(self) -> Any:
+        """The variable that the expression is bound to, or else the expression."""
+
+    @property
+    def name(self) -> str:
+        """That variable's name, or a placeholder."""
+
+    @property
+    def exported(self) -> bool:
+        """Whether the value is visible beyond its block."""
+
+    def type(self) -> Type: ...
+    def attrs(self, node: Node) -> dict[str, Any]: ...
+    def source(self) -> str: ...
+    def value(self) -> np.ndarray: ...
+
+
+@dataclass(eq=False, repr=False)
+class Node:
+    op: str
+    native: Native
+    #: The operands as the IR has them, literals included.
+    operands: list[Node] = field(default_factory=list)
+    #: The op's name in the IR. None unless the node is an op call.
+    native_op: str | None = None
+    bodies: list[Graph] = field(default_factory=list)
+    #: What the bodies read from this graph.
+    captures: list[Node] = field(default_factory=list)
+    users: list[Node] = field(default_factory=list)
+    #: Position in `Graph.nodes`.
+    index: int = 0
+    #: Nodes move only among those of the same block. A side effect has a block to itself.
+    block: int = 0
+    has_effect: bool = False
+    is_output: bool = False
+    #: For a captured value, the node that computes it in an enclosing graph.
+    outer: Node | None = None
+
+    @property
+    def origin(self) -> Node:
+        return self.outer or self
+
+    @property
+    def is_op(self) -> bool:
+        return self.native_op is not None
+
+    @property
+    def is_constant(self) -> bool:
+        return self.op == "constant"
+
+    @property
+    def inputs(self) -> list[Node]:
+        """The operands that are values. Literals are in `attrs`."""
+        return [operand for operand in self.operands if operand.op != "literal"]
+
+    @property
+    def reads(self) -> list[Node]:
+        return self.operands + self.captures
+
+    @cached_property
+    def type(self) -> Type:
+        return self.native.type()
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return self.type.shape or ()
+
+    @property
+    def dtype(self) -> str:
+        return self.type.dtype or ""
+
+    @cached_property
+    def attrs(self) -> Mapping[str, Any]:
+        """Plain Python values, under the same names for both generations."""
+        return self.native.attrs(self)
+
+    @cached_property
+    def source(self) -> str:
+        """The layer of the source model that this node came from, or an empty string."""
+        return self.native.source()
+
+    @property
+    def value(self) -> np.ndarray:
+        """A copy of a constant's data."""
+        return self.native.value()
+
+    def __repr__(self) -> str:
+        return f"<{self.op} #{self.index}>"
+
+
+@dataclass(eq=False, repr=False)
+class Graph:
+    """A function body or a branch. `nodes` is in order of execution."""
+
+    nodes: list[Node] = field(default_factory=list)
+    inputs: list[Node] = field(default_factory=list)
+    result: Node = field(init=False)
+
+    @property
+    def outputs(self) -> list[Node]:
+        return self.result.operands if self.result.op == "tuple" else [self.result]
+
+    def graphs(self) -> Iterator[Graph]:
+        """This graph and all that are nested in it."""
+        yield self
+        for node in self.walk():
+            yield from node.bodies
+
+    def walk(self) -> Iterator[Node]:
+        """Every node, each followed by those of its bodies."""
+        stack = [iter(self.nodes)]
+        while stack:
+            node = next(stack[-1], None)
+            if node is None:
+                stack.pop()
+            else:
+                yield node
+                stack.extend(iter(body.nodes) for body in reversed(node.bodies))
+
+    def calls(self) -> list[Node]:
+        """The op calls, nested ones too."""
+        return [node for node in self.walk() if node.is_op]

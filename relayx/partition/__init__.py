@@ -1,0 +1,1 @@
+"""Matching, claiming, region merging and naming, all on the graph view."""

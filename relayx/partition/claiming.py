@@ -1,0 +1,153 @@
+"""Hand the nodes of a graph to back ends, in order of preference, and keep the reason for each refusal."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from relayx.errors import Error
+from relayx.graph.forms import Form, Match
+from relayx.graph.view import Graph, Node
+from relayx.graph.vocabulary import spellings
+from relayx.partition.matching import Matcher
+
+Check = Callable[[Match], str | None]
+
+#: From the furthest miss to the nearest.
+_CAUSES = ("op", "pattern", "dtype", "shape", "overlap", "size", "check", "light")
+
+
+@dataclass(frozen=True, eq=False)
+class Claimant:
+    """What the partitioner needs to know of a back end."""
+
+    name: str
+    patterns: Sequence[tuple[str, Form, Check | None]]
+    ops: Mapping[str, Check | None]
+    dtypes: frozenset[str] | None
+    static_shapes: bool
+    embed_constants: bool
+    merge: bool
+    max_ops: int | None
+    heavy_only: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Claim:
+    backend: Claimant
+    match: Match
+    is_composite: bool
+
+
+@dataclass(frozen=True)
+class Reason:
+    backend: str
+    pattern: str | None
+    cause: str
+    detail: str
+    #: How many nodes fitted. Among reasons of one cause, the largest came nearest.
+    reach: int = 0
+
+    def nearness(self) -> tuple[int, int]:
+        return _CAUSES.index(self.cause), self.reach
+
+
+class Claims:
+    """The claims on one graph. `reasons` has an entry for each op call that nobody took."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.owner: dict[Node, Claim] = {}
+        self.reasons: dict[Node, Reason] = {}
+        # From the results backwards, so that the longest chain of a pattern's optional tail wins.
+        self._roots = [node for node in reversed(graph.nodes) if node.is_op or node.op == "tuple_item"]
+
+    def offer_to(self, backend: Claimant) -> None:
+        """Let a back end take what is still free: its patterns in order, then its single ops."""
+        for name, form, check in backend.patterns:
+            matcher = Matcher(name, form)
+            for root in self._roots:
+                if root not in self.owner:
+                    self._try_pattern(backend, name, matcher, check, root)
+        for root in self._roots:
+            if root.is_op and root not in self.owner:
+                self._try_op(backend, root)
+
+    def release(self, nodes: Sequence[Node]) -> None:
+        for node in nodes:
+            self.owner.pop(node, None)
+
+    def refuse(self, nodes: Sequence[Node], reason: Reason) -> None:
+        for node in nodes:
+            known = self.reasons.get(node)
+            nearer = known is None or reason.nearness() > known.nearness()
+            if node.is_op and node not in self.owner and nearer:
+                self.reasons[node] = reason
+
+    def _try_pattern(self, backend: Claimant, name: str, matcher: Matcher, check: Check | None, root: Node) -> None:
+        for match in matcher.matches(root):
+            if self._offer(Claim(backend, match, is_composite=True), check):
+                return
+        if miss := matcher.near_miss:
+            self.refuse(miss.covered, Reason(backend.name, name, "pattern", miss.detail, len(miss.covered)))
+
+    def _try_op(self, backend: Claimant, node: Node) -> None:
+        names = sorted(spellings(node.native_op or node.op) & backend.ops.keys())
+        for name in names:
+            match = Match(node.op, (node,), tuple(node.inputs))
+            if self._offer(Claim(backend, match, is_composite=False), backend.ops[name]):
+                return
+        if not names:
+            self.refuse([node], Reason(backend.name, None, "op", f"{node.op} is not supported"))
+
+    def _offer(self, claim: Claim, check: Check | None) -> bool:
+        match, backend = claim.match, claim.backend
+        objection = self._objection(claim) or _ask(backend.name, check, match)
+        if objection:
+            pattern = match.name if claim.is_composite else None
+            self.refuse(match.nodes, Reason(backend.name, pattern, *objection, len(match.nodes)))
+            return False
+        # A tuple is only packaging: any number of regions may each build it.
+        for node in match.nodes:
+            if node.op != "tuple":
+                self.owner[node] = claim
+                self.reasons.pop(node, None)
+        return True
+
+    def _objection(self, claim: Claim) -> tuple[str, str] | None:
+        match, backend = claim.match, claim.backend
+        for node in match.nodes:
+            if taken := self.owner.get(node):
+                return (
+                    "overlap",
+                    f"its {node.op} already belongs to {taken.backend.name}'s {taken.match.name}",
+                )
+            if node.block != match.root.block:
+                return "overlap", f"a side effect or the end of a block follows its {node.op}"
+            escapes = node.is_output or any(user not in match.nodes for user in node.users)
+            if escapes and node is not match.root:
+                return "overlap", f"the result of its {node.op} is also read outside the match"
+        size = sum(node.is_op for node in match.nodes)
+        if backend.max_ops is not None and size > backend.max_ops:
+            return "size", f"the match has {size} ops, and a region may have {backend.max_ops}"
+        if backend.dtypes is not None or backend.static_shapes:
+            for node in (*match.inputs, *match.nodes):
+                for tensor in node.type.tensors():
+                    if backend.dtypes is not None and tensor.dtype not in backend.dtypes:
+                        return "dtype", f"{tensor.dtype} is not supported"
+                    if backend.static_shapes and not tensor.is_static:
+                        return "shape", "a shape is not known at compile time"
+        return None
+
+
+def _ask(backend: str, check: Check | None, match: Match) -> tuple[str, str] | None:
+    if check is None:
+        return None
+    where = f"back end {backend!r}: the check of {match.name!r}"
+    try:
+        answer = check(match)
+    except Exception as error:
+        layer = f" at layer {match.root.source!r}" if match.root.source else ""
+        raise Error(f"{where} raised {type(error).__name__}{layer}: {error}") from error
+    if answer is not None and not isinstance(answer, str):
+        raise Error(f"{where} returned {answer!r}; return None to accept, or the reason for refusing as a str")
+    return None if answer is None else ("check", answer)

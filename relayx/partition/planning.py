@@ -1,0 +1,81 @@
+"""From a graph and back ends to the groups that become regions."""
+
+from collections.abc import Iterator, Sequence
+
+from relayx.graph import marks
+from relayx.graph.edits import Group, Refusal
+from relayx.graph.forms import Match
+from relayx.graph.view import Graph, Node
+from relayx.graph.vocabulary import HEAVY
+from relayx.partition.claiming import Claimant, Claims, Reason
+from relayx.partition.merging import Unit, merge_regions
+from relayx.partition.naming import composite_name
+
+
+def plan(function: str, graph: Graph, backends: Sequence[Claimant]) -> tuple[dict[Graph, list[Group]], list[Refusal]]:
+    """The regions of a function and of its branches and closures, and why the other ops were left."""
+    groups: dict[Graph, list[Group]] = {}
+    refusals = []
+    for part in open_graphs(graph):
+        claims, regions = _regions(part, backends)
+        if regions:
+            groups[part] = [_group(region) for region in regions]
+        for node, reason in sorted(claims.reasons.items(), key=lambda item: item[0].index):
+            refusals.append(
+                Refusal(
+                    function,
+                    node.op,
+                    node.source,
+                    reason.backend,
+                    reason.pattern,
+                    reason.cause,
+                    reason.detail,
+                )
+            )
+    return groups, refusals
+
+
+def open_graphs(graph: Graph) -> Iterator[Graph]:
+    """The graph and those nested in it, but for functions that are already grouped."""
+    stack = [graph]
+    while stack:
+        part = stack.pop()
+        yield part
+        for node in reversed(part.nodes):
+            if not (node.op == "function" and any(mark in node.attrs for mark in marks.GROUPED)):
+                stack += reversed(node.bodies)
+
+
+def _regions(graph: Graph, backends: Sequence[Claimant]) -> tuple[Claims, list[Unit]]:
+    claims = Claims(graph)
+    for backend in backends:
+        claims.offer_to(backend)
+        if backend.heavy_only:
+            # Dropped now, the light regions are still there for the next back end to take.
+            for region in merge_regions(graph, claims.owner):
+                if region.backend is backend and not any(node.op in HEAVY for node in region.nodes):
+                    claims.release(region.nodes)
+                    reason = Reason(backend.name, None, "light", "its region would hold no heavy op")
+                    claims.refuse(region.nodes, reason)
+    return claims, merge_regions(graph, claims.owner)
+
+
+def _group(region: Unit) -> Group:
+    backend = region.claims[0].backend
+    inner = [_composite(backend, claim.match) for claim in region.claims if claim.is_composite]
+    arguments: list[Node] = []
+    if not backend.embed_constants or len(region.claims) == 1:
+        arguments = [
+            node
+            for claim in region.claims
+            for node in claim.match.inputs
+            if not (node.is_constant and backend.embed_constants)
+        ]
+    return Group(region.nodes, {marks.BACKEND: backend.name}, arguments, inner)
+
+
+def _composite(backend: Claimant, match: Match) -> Group:
+    """A match as a function that follows TVM's `Composite` convention."""
+    nodes = [node for node in match.nodes if node.op != "tuple"]
+    passed = [node for node in match.inputs if not (backend.embed_constants and node in match.embedded)]
+    return Group(nodes, {"Composite": composite_name(backend.name, match.name)}, passed)
