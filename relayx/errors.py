@@ -1,4 +1,6 @@
-"""The one exception type of relayx."""
+"""The one exception type of relayx, and the wording of others' failures."""
+
+import importlib
 
 
 class Error(Exception):
@@ -11,3 +13,14 @@ def summary(error: BaseException) -> str:
     if not lines:
         return type(error).__name__
     return lines[-1] if lines[0].startswith(("Traceback", "Stack trace")) else lines[0]
+
+
+def tvm_problem() -> str | None:
+    """Why TVM cannot be used, if it cannot."""
+    try:
+        importlib.import_module("tvm.ir")
+    except Exception as error:
+        is_absent = isinstance(error, ModuleNotFoundError) and error.name in ("tvm", "tvm.ir")
+        cause = "TVM is not installed" if is_absent else f"TVM does not import ({summary(error)})"
+        return f"{cause}; install relayx[relax] for today's TVM, or relayx[relay] for TVM 0.19 with Relay"
+    return None

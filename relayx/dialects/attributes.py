@@ -1,0 +1,63 @@
+"""Attributes as plain Python values, under the same names for both generations."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import tvm
+
+from relayx import compat
+from relayx.graph.view import Node
+
+_REDUCTIONS = frozenset({"sum", "mean", "max", "min", "prod", "variance", "std", "all", "any"})
+
+
+def plain(value: Any) -> Any:
+    """Numbers, strings and tuples for their TVM counterparts. Anything else is returned as it is."""
+    if isinstance(value, str | compat.DataType):
+        return str(value)[:]
+    if isinstance(value, compat.tir.IntImm | compat.tir.FloatImm | compat.StringImm):
+        return value.value
+    if isinstance(value, tvm.ir.Array | list | tuple):
+        return tuple(plain(item) for item in value)
+    return value
+
+
+def of_function(function: Any) -> dict[str, Any]:
+    """The attributes of a function or a module."""
+    attrs = function.attrs
+    return {} if attrs is None else {str(key): plain(value) for key, value in attrs.items()}
+
+
+def source_name(span: Any) -> str:
+    while span is not None and hasattr(span, "spans"):
+        span = span.spans[0] if len(span.spans) else None
+    return "" if span is None or span.source_name is None else str(span.source_name.name)
+
+
+def normalised(node: Node, native: Mapping[str, Any]) -> dict[str, Any]:
+    """The rules that both generations share. Each dialect first renames what it spells differently."""
+    attrs = dict(native)
+    known = node.inputs and node.inputs[0].type.shape is not None
+    rank = len(node.inputs[0].shape) if known else 0
+    if "out_dtype" in attrs and attrs["out_dtype"] in ("", "void"):
+        attrs["out_dtype"] = None
+    if "out_layout" in attrs:
+        attrs["out_layout"] = attrs["out_layout"] or attrs.get("data_layout") or attrs.get("layout")
+    if not known:
+        return attrs
+    if node.op in _REDUCTIONS:
+        axes = attrs["axis"]
+        chosen = set(range(rank)) if axes is None else {axis % max(rank, 1) for axis in axes}
+        exclude = attrs.pop("exclude", False) and axes is not None
+        attrs["axis"] = tuple(axis for axis in range(rank) if (axis in chosen) != bool(exclude))
+    elif node.op == "transpose":
+        axes = range(rank)[::-1] if attrs["axes"] is None else attrs["axes"]
+        attrs["axes"] = tuple(axis % rank for axis in axes)
+    elif "padding" in attrs and "strides" in attrs and rank > 2:
+        # Every window op gets one stride and dilation for each axis, and all paddings before, then after.
+        spatial = len(attrs.get("pool_size") or ()) if "pool_size" in attrs else rank - 2
+        spatial = max(spatial, rank - 2) if spatial == 1 else spatial
+        for key, count in (("padding", 2 * spatial), ("strides", spatial), ("dilation", spatial)):
+            if attrs.get(key) and count % len(attrs[key]) == 0:
+                attrs[key] = attrs[key] * (count // len(attrs[key]))
+    return attrs

@@ -1,0 +1,97 @@
+"""What a dialect provides. Native IR objects are typed `Any`, since only one generation is ever installed."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from relayx.dialects.kernels import Kernel
+from relayx.graph.forms import Form, Match
+from relayx.graph.view import Graph, Node
+
+#: The name, the `DFPattern` and the check of one entry of a stock pattern table.
+StockPattern = tuple[str, Any, Callable[[Match], str | None] | None]
+
+
+class Body(Protocol):
+    """A function body or a branch under construction."""
+
+    def enter(self, node: Node) -> None:
+        """What is bound next goes where `node` stood."""
+
+    def bind(self, expr: Any, node: Node, *, exported: bool, inlined: bool = False) -> Any:
+        """Make `expr` stand for `node`. An exported value is read beyond its block."""
+
+    def temporary(self, expr: Any, *, exported: bool = False) -> Any:
+        """Bind an expression that stands for no node."""
+
+    def finish(self, result: Any) -> Any: ...
+
+
+class Builder(Protocol):
+    """Constructors of the native IR."""
+
+    def body(self) -> Body: ...
+    def copy(self, node: Node, operands: Sequence[Any], bodies: Sequence[Any]) -> Any:
+        """The node's expression with other operands and bodies. Its op, attributes and span are kept."""
+
+    def native_type(self, node: Node) -> Any: ...
+    def parameter(self, name: str, native_type: Any) -> Any: ...
+    def function(self, params: Sequence[Any], body: Any, attrs: Mapping[str, Any]) -> Any: ...
+    def rebuild(self, function: Any, params: Sequence[Any], body: Any) -> Any: ...
+    def close(self, function: Any) -> Any:
+        """Make a function fit to be a global."""
+
+    def hidden_arguments(self, params: Sequence[Any], body: Any) -> list[tuple[Any, Any]]:
+        """Parameter and argument for what a body captures other than nodes: symbolic extents."""
+
+    def call(self, callee: Any, arguments: Sequence[Any], like: Node | None = None) -> Any: ...
+    def tuple(self, fields: Sequence[Any]) -> Any: ...
+    def item(self, value: Any, index: int) -> Any: ...
+    def constant(self, array: np.ndarray) -> Any: ...
+
+
+class Executable(Protocol):
+    """A built module in TVM's virtual machine."""
+
+    def run(self, tensors: Sequence[Any]) -> list[Any]: ...
+    def libraries(self) -> list[Any]:
+        """The runtime modules that hold the machine code."""
+
+    def export(self, path: Path) -> None: ...
+
+
+class Dialect(Protocol):
+    NAME: str
+    #: Whether stock builds take a global that holds anonymous functions.
+    NESTS: bool
+
+    def builder(self) -> Builder: ...
+    def as_module(self, expr: Any) -> Any:
+        """A module whose `main` is the function, or computes the expression from its free variables."""
+
+    def typed(self, mod: Any) -> Any:
+        """The module with types inferred. Raises `Error` if it is ill-typed."""
+
+    def read(self, function: Any) -> Graph: ...
+    def read_module(self, mod: Any) -> dict[str, Graph]:
+        """The graph of each function of this IR, by name."""
+
+    def new_global(self, name: str, function: Any) -> Any: ...
+    def as_main(self, function: Any) -> Any: ...
+    def op_names(self) -> list[str]: ...
+    def translate(self, pattern: Any) -> Form:
+        """The form of a `DFPattern`."""
+
+    def stock_patterns(self, table: Any) -> list[StockPattern]: ...
+    def has_generator(self, name: str) -> bool:
+        """Whether TVM has an external code generator of this name."""
+
+    def dispatch(self, mod: Any, kernels: Mapping[str, Kernel], external: Mapping[str, str], target: Any) -> Any:
+        """Put `kernels` in place, give the `external` functions to TVM's generators, and lower the rest."""
+
+    def link(self, mod: Any, target: Any) -> Executable: ...
+    def load(self, path: Path) -> Executable: ...

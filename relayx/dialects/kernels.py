@@ -1,0 +1,74 @@
+"""A region's generated code, and its way through TVM's code generator."""
+
+import ctypes
+import tempfile
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tvm
+
+from relayx import compat, toolchain
+from relayx.errors import Error, summary
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A TIR module whose function `symbol` takes a region's inputs, then `constants`, then its outputs."""
+
+    #: Names the back end and the region in errors.
+    title: str
+    symbol: str
+    module: Any
+    target: Any
+    lowered: bool = False
+    constants: Sequence[np.ndarray] = ()
+    #: C source that the module calls, and the function of it that is called.
+    c_source: str = ""
+    c_symbol: str = ""
+    calls_python: bool = False
+
+
+def symbol_of(region: str) -> str:
+    """The name of a region's entry in the compiled library."""
+    return f"relayx_{region}"
+
+
+def build(kernel: Kernel) -> Any:
+    """The runtime module. The caller's pass context is shut out: a disabled pass must not break lowering."""
+    try:
+        with tvm.transform.PassContext(opt_level=3):
+            built = compat.build(kernel.module, kernel.target, kernel.lowered)
+    except Exception as error:
+        raise Error(f"{kernel.title}: TVM could not compile the generated TIR: {summary(error)}") from error
+    if kernel.c_source:
+        built.import_module(_compile_c(kernel))
+    return built
+
+
+def libraries(module: Any) -> list[Any]:
+    """A runtime module and all that it imports."""
+    found = [module]
+    for item in found:
+        found += compat.imports_of(item)
+    return found
+
+
+def _compile_c(kernel: Kernel) -> Any:
+    """An object file for `export_library`. It is loaded too, for a module that runs without being exported."""
+    with tempfile.TemporaryDirectory(prefix="relayx-") as name:
+        source, obj, shared = (Path(name, f"{kernel.c_symbol}.{suffix}") for suffix in ("c", "o", "so"))
+        source.write_text(kernel.c_source, encoding="utf-8")
+        purpose = f"{kernel.title}: compiling the generated C"
+        toolchain.run_compiler(["-O3", "-fPIC", "-c", source, "-o", obj], purpose)
+        toolchain.run_compiler(["-shared", obj, "-o", shared, "-lm"], purpose)
+        try:
+            getattr(ctypes.CDLL(str(shared), mode=ctypes.RTLD_GLOBAL), kernel.c_symbol)
+        except (AttributeError, OSError) as error:
+            raise Error(
+                f"{kernel.title}: the generated C must define a function named after the region, "
+                f"and all that it calls ({str(error).rpartition('.so: ')[2]})"
+            ) from None
+        return tvm.runtime.load_static_library(str(obj), [kernel.c_symbol])

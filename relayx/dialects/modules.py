@@ -1,0 +1,47 @@
+"""Whole-module helpers that work alike on both IRs."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import tvm
+
+from relayx.errors import Error
+from relayx.graph.view import Graph
+
+
+def updated(mod: Any, functions: Mapping[Any, Any], without: Iterable[str] = ()) -> Any:
+    """A new module with `functions` (by name or global) added or replaced. `mod` is left as it is."""
+    dropped = set(without)
+    result = mod.clone()
+    for key, function in functions.items():
+        result.update_func(result.get_global_var(key) if isinstance(key, str) else key, function)
+    for name in dropped:
+        del result[name]
+    return result
+
+
+def globals_read(graph: Graph) -> list[str]:
+    """The name of each global that a graph mentions, once for each reader, in order of execution."""
+    return [
+        operand.attrs["name"]
+        for node in graph.walk()
+        for operand in (*node.operands, *([node] if node.is_output else []))
+        if operand.op == "global"
+    ]
+
+
+def reachable(graphs: Mapping[str, Graph], roots: Iterable[str]) -> list[str]:
+    """The roots and every global that they lead to, in order of execution."""
+    seen: dict[str, None] = {}
+    stack = list(roots)[::-1]
+    while stack:
+        name = stack.pop()
+        if name not in seen:
+            seen[name] = None
+            stack += globals_read(graphs[name])[::-1] if name in graphs else []
+    return list(seen)
+
+
+def check_module(value: Any, caller: str) -> None:
+    if not isinstance(value, tvm.IRModule):
+        raise Error(f"{caller} takes an IRModule, not {type(value).__name__}; relayx.load makes one")

@@ -1,0 +1,48 @@
+"""The Relax dialect."""
+
+from typing import Any
+
+import tvm
+from tvm import relax
+
+from relayx.dialects.relax.builder import RelaxBuilder as builder
+from relayx.dialects.relax.builder import with_type
+from relayx.dialects.relax.linking import dispatch, has_generator, link, load
+from relayx.dialects.relax.patterns import stock_patterns, translate
+from relayx.dialects.relax.reader import read, read_module
+from relayx.errors import Error, summary
+
+__all__ = ["builder", "dispatch", "has_generator", "link", "load", "read", "read_module", "stock_patterns", "translate"]
+
+NAME = "relax"
+NESTS = False
+
+
+def as_module(expr: Any) -> Any:
+    if not isinstance(expr, relax.Expr):
+        raise Error(f"expected an IRModule or a Relax expression, not {type(expr).__name__}")
+    free = list(relax.analysis.free_vars(expr))
+    if isinstance(expr, relax.Function):
+        function = builder().rebuild(expr, [*expr.params, *free], expr.body)
+    else:
+        function = relax.Function(free, expr, relax.AnyType())
+    return typed(tvm.IRModule({"main": function.with_attr("global_symbol", "main")}))
+
+
+def typed(mod: Any) -> Any:
+    try:
+        return relax.transform.Normalize()(mod)
+    except Exception as error:
+        raise Error(f"the module does not type-check: {summary(error)}") from None
+
+
+def new_global(name: str, function: Any) -> Any:
+    return with_type(relax.GlobalVar(name), function.ty)
+
+
+def as_main(function: Any) -> Any:
+    return relax.utils.copy_with_new_vars(function).with_attr("global_symbol", "main")
+
+
+def op_names() -> list[str]:
+    return [name for name in map(str, tvm.ir.Op.list_op_names()) if name.startswith("relax.")]

@@ -1,0 +1,89 @@
+"""Hand regions to Relax's build pipeline, and run the result in its virtual machine.
+
+A generated kernel is compiled at once and attached to the module, as `RunCodegen` does. It thus keeps its
+own target, whatever the module is later built for.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm import relax
+
+from relayx import toolchain
+from relayx.dialects import kernels as code
+from relayx.dialects import modules
+from relayx.dialects.attributes import of_function
+from relayx.dialects.kernels import Kernel
+from relayx.dialects.relax.builder import RelaxBuilder, with_type
+from relayx.dialects.relax.reader import read_module
+from relayx.dialects.relax.scheduling import lower_remaining_ops
+from relayx.dialects.rewriting import Rewriter
+from relayx.graph.edits import Edits
+
+
+def has_generator(name: str) -> bool:
+    return tvm.get_global_func(f"relax.ext.{name}", allow_missing=True) is not None
+
+
+def dispatch(mod: Any, kernels: Mapping[str, Kernel], external: Mapping[str, str], target: Any) -> Any:
+    functions = {name: mod[name].with_attr({"Codegen": key, "global_symbol": name}) for name, key in external.items()}
+    functions |= {name: _launcher(mod[name], kernel) for name, kernel in kernels.items()}
+    # A launcher takes more arguments than its region did, so it needs a global of the new type.
+    renamed = {name: with_type(relax.GlobalVar(name), functions[name].ty) for name in kernels}
+    edits = Edits(renamed=renamed, appended={name: kernel.constants for name, kernel in kernels.items()})
+    for name, graph in read_module(mod).items():
+        if kernels.keys() & modules.globals_read(graph):
+            functions[name] = Rewriter(RelaxBuilder(), edits).function(mod[name], graph)
+    functions = {renamed.get(name, name): function for name, function in functions.items()}
+    mod = modules.updated(modules.updated(mod, {}, without=kernels), functions)
+    attached = list(of_function(mod).get("external_mods", ()))
+    if any("Codegen" in of_function(function) for function in mod.functions.values()):
+        mod = relax.transform.RunCodegen()(mod.without_attr("external_mods"))
+        attached += of_function(mod).get("external_mods", ())
+    attached += [code.build(kernel) for kernel in kernels.values()]
+    mod = lower_remaining_ops(mod, target)
+    return mod.with_attr("external_mods", attached) if attached else mod
+
+
+def _launcher(function: Any, kernel: Kernel) -> Any:
+    """The region's function, with a body that calls its kernel."""
+    result = function.ret_ty
+    outputs = list(result.fields) if isinstance(result, relax.TupleType) else result
+    kinds = [relax.TensorType(array.shape, str(array.dtype)) for array in kernel.constants]
+    params = [*function.params, *(relax.Var(f"weights{i}", kind) for i, kind in enumerate(kinds))]
+    body = relax.BlockBuilder().normalize(relax.SeqExpr([], relax.call_dps_packed(kernel.symbol, params, outputs)))
+    return RelaxBuilder().rebuild(function, params, body).without_attr("Primitive")
+
+
+class _Machine:
+    def __init__(self, library: Any) -> None:
+        self._library = library
+        self._main: Any = None
+
+    def run(self, tensors: Sequence[Any]) -> list[Any]:
+        if self._main is None:
+            self._vm = relax.VirtualMachine(self._library, tvm.cpu())
+            self._main = self._vm["main"]
+        return _flat(self._main(*tensors))
+
+    def libraries(self) -> list[Any]:
+        return code.libraries(self._library)
+
+    def export(self, path: Path) -> None:
+        self._library.export_library(str(path), fcompile=toolchain.link)
+
+
+def _flat(value: Any) -> list[Any]:
+    return [value] if isinstance(value, tvm.runtime.Tensor) else [leaf for item in value for leaf in _flat(item)]
+
+
+def link(mod: Any, target: Any) -> _Machine:
+    return _Machine(tvm.compile(mod, target).mod)
+
+
+def load(path: Path) -> _Machine:
+    return _Machine(tvm.runtime.load_module(str(path)))

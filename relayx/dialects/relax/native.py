@@ -1,0 +1,115 @@
+"""Types, attributes and data of a Relax expression."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from relayx import compat
+from relayx.dialects import attributes
+from relayx.graph.view import Node, Type
+
+#: The names under which an op's literal operands appear among its attributes.
+_LITERALS = {
+    "relax.clip": ("a_min", "a_max"),
+    "relax.reshape": ("newshape",),
+    "relax.broadcast_to": ("shape",),
+    "relax.full": ("shape",),
+    "relax.zeros": ("shape",),
+    "relax.ones": ("shape",),
+    "relax.strided_slice": ("axes", "begin", "end", "strides"),
+    "relax.image.resize2d": ("size",),
+    "relax.tril": ("k",),
+    "relax.triu": ("k",),
+}
+
+
+@dataclass(eq=False)
+class RelaxNative:
+    expr: Any
+    #: The binding whose value the expression is.
+    binding: Any = None
+    #: The position of that binding's block in its body, and whether it is a dataflow block.
+    block: tuple[int, bool] = (0, False)
+    exported: bool = False
+
+    @property
+    def reference(self) -> Any:
+        return self.expr if self.binding is None else self.binding.var
+
+    @property
+    def name(self) -> str:
+        reference = self.reference
+        return str(reference.name) if isinstance(reference, relax.Var) else "captured"
+
+    def type(self) -> Type:
+        return _type(self.reference.ty)
+
+    def source(self) -> str:
+        return attributes.source_name(self.expr.span)
+
+    def value(self) -> np.ndarray:
+        return self.expr.value.numpy()
+
+    def attrs(self, node: Node) -> dict[str, Any]:
+        expr = self.expr
+        if node.op == "function":
+            return attributes.of_function(expr)
+        if node.op == "global":
+            return {"name": str(expr.name_hint)}
+        if node.op == "tuple_item":
+            return {"index": expr.index}
+        if not node.is_op:
+            return {}
+        attrs = _fields(expr.attrs)
+        literals = [_literal(operand.native.expr) for operand in node.operands if operand.op == "literal"]
+        attrs.update(zip(_LITERALS.get(node.native_op or "", ()), literals, strict=False))
+        return attributes.normalised(node, _renamed(node, attrs))
+
+
+def _type(native: Any) -> Type:
+    if isinstance(native, relax.TensorType):
+        dtype = None if native.dtype is None else str(native.dtype.dtype)
+        if isinstance(native.shape, relax.ShapeExpr):
+            extents = native.shape.values
+            return Type(tuple(n.value if isinstance(n, compat.tir.IntImm) else str(n) for n in extents), dtype)
+        return Type((None,) * native.ndim if native.ndim >= 0 else None, dtype)
+    if isinstance(native, relax.TupleType):
+        return Type(fields=tuple(_type(field) for field in native.fields))
+    return Type()
+
+
+def _fields(attrs: Any) -> dict[str, Any]:
+    if attrs is None:
+        return {}
+    if isinstance(attrs, tvm.ir.DictAttrs):
+        return {str(key): attributes.plain(value) for key, value in attrs.items()}
+    return {item.name: attributes.plain(getattr(attrs, item.name)) for item in attrs.__tvm_ffi_type_info__.fields}
+
+
+def _literal(expr: Any) -> Any:
+    if isinstance(expr, relax.Tuple):
+        return tuple(_literal(field) for field in expr.fields)
+    return attributes.plain(expr.values if isinstance(expr, relax.ShapeExpr) else expr)
+
+
+def _renamed(node: Node, attrs: dict[str, Any]) -> dict[str, Any]:
+    match node.op:
+        case "matmul":
+            attrs.update(transpose_a=False, transpose_b=False)
+        case "nn.pad":
+            widths = attrs["pad_width"]
+            attrs["pad_width"] = tuple(zip(widths[::2], widths[1::2], strict=False))
+            attrs["pad_mode"] = {"replicate": "edge"}.get(attrs["pad_mode"], attrs["pad_mode"])
+        case "strided_slice":
+            attrs.setdefault("strides", ())
+            attrs["slice_mode"] = "end"
+        case "take":
+            attrs["batch_dims"] = 0
+        case "tile":
+            attrs["reps"] = attrs.pop("repeats")
+    return attrs

@@ -1,0 +1,98 @@
+"""Fuse and schedule the ops that no back end generated code for. Relax's own CPU pipeline leaves them serial.
+
+Each block gets the same loop nest: its spatial loops fused and shared among threads, then its reduction
+loops, then the last spatial loop in vectors. That needs nothing but the kinds of its loops, so it suits
+any op and any shape.
+"""
+
+from typing import Any
+
+import tvm
+from tvm import relax, s_tir, tirx
+
+from relayx.dialects import modules
+
+_SCHEDULED = "tirx.is_scheduled"
+_LANES = 16
+#: Below this many iterations, waking the other threads costs more than it saves.
+_PARALLEL_WORK = 1 << 13
+
+
+def lower_remaining_ops(mod: Any, target: Any) -> Any:
+    passes = relax.transform
+    steps = [relax.backend.DispatchSampling(), relax.backend.DispatchSortScan(), passes.LegalizeOps()]
+    steps += [passes.AnnotateTIROpPattern(), passes.FuseOps(), passes.FuseTIR()]
+    with target, tvm.transform.PassContext(opt_level=3):
+        mod = tvm.transform.Sequential(steps)(mod)
+    functions = [(name, item) for name, item in mod.functions_items() if isinstance(item, tirx.PrimFunc)]
+    return modules.updated(mod, {name: _scheduled(item) for name, item in functions if _is_unscheduled(item)})
+
+
+def _is_unscheduled(function: Any) -> bool:
+    """A reshape is left as it is, for the pipeline to recognise and turn into a view."""
+    has_blocks = isinstance(function.body, s_tir.SBlockRealize)
+    return has_blocks and _SCHEDULED not in function.attrs and not relax.analysis.has_reshape_pattern(function)
+
+
+def _scheduled(function: Any) -> Any:
+    schedule = s_tir.Schedule(function)
+    root = schedule.get_sblock("root")
+    for block in schedule.get_child_blocks(root):
+        if _is_cheap_to_repeat(schedule, block):
+            _attempt(schedule.compute_inline, block)
+    for block in schedule.get_child_blocks(root):
+        _attempt(_schedule_block, schedule, block)
+    return schedule.mod["main"].with_attr(_SCHEDULED, True)
+
+
+def _attempt(step: Any, *arguments: Any) -> None:
+    """A schedule refuses what it cannot prove right, and the loops then stay as they were."""
+    try:
+        step(*arguments)
+    except s_tir.ScheduleError:
+        return
+
+
+def _is_spatial(variable: Any) -> bool:
+    return bool(variable.iter_type == tirx.IterVar.DataPar)
+
+
+def _is_cheap_to_repeat(schedule: Any, block: Any) -> bool:
+    readers = schedule.get_consumers(block)
+    blocks = [schedule.get(item) for item in (block, *readers)]
+    return len(readers) == 1 and all(_is_spatial(variable) for item in blocks for variable in item.iter_vars)
+
+
+def _schedule_block(schedule: Any, block: Any) -> None:
+    loops, variables = list(schedule.get_loops(block)), schedule.get(block).iter_vars
+    is_plain = all(schedule.get(loop).kind == tirx.ForKind.SERIAL for loop in loops)
+    if len(loops) != len(variables) or not is_plain:
+        return
+    spatial = [loop for loop, variable in zip(loops, variables, strict=True) if _is_spatial(variable)]
+    reduced = [loop for loop in loops if loop not in spatial]
+    if not spatial:
+        return
+    extents = [_extent(schedule, loop) for loop in loops]
+    work = 1
+    for extent in extents:
+        work *= _PARALLEL_WORK if extent is None else extent
+    last = _extent(schedule, spatial[-1])
+    lanes = next((n for n in (_LANES, 8, 4) if last and last % n == 0), None)
+    inner = []
+    if lanes:
+        spatial[-1], lane = schedule.split(spatial[-1], [None, lanes])
+        inner = [lane]
+    elif len(spatial) > 1:
+        inner = [spatial.pop()]
+    schedule.reorder(*spatial, *reduced, *inner)
+    if work >= _PARALLEL_WORK:
+        schedule.parallel(schedule.fuse(*spatial))
+    if lanes:
+        schedule.vectorize(inner[0])
+    if reduced and inner:
+        schedule.decompose_reduction(block, reduced[0])
+
+
+def _extent(schedule: Any, loop: Any) -> int | None:
+    extent = schedule.get(loop).extent
+    return int(extent) if isinstance(extent, tirx.IntImm) else None

@@ -1,0 +1,54 @@
+"""The Relay dialect."""
+
+from typing import Any
+
+import tvm
+from tvm import relay
+
+from relayx.dialects.relay.builder import RelayBuilder as builder
+from relayx.dialects.relay.inference import typed
+from relayx.dialects.relay.linking import dispatch, has_generator, link, load
+from relayx.dialects.relay.patterns import stock_patterns, translate
+from relayx.dialects.relay.reader import read, read_module
+from relayx.errors import Error
+
+__all__ = [
+    "builder",
+    "dispatch",
+    "has_generator",
+    "link",
+    "load",
+    "read",
+    "read_module",
+    "stock_patterns",
+    "translate",
+    "typed",
+]
+
+NAME = "relay"
+NESTS = True
+
+if not hasattr(relay.transform, "Sequential"):
+    relay.transform.Sequential = tvm.transform.Sequential
+
+
+def as_module(expr: Any) -> Any:
+    expr = expr.astuple() if isinstance(expr, relay.TupleWrapper) else expr
+    if not isinstance(expr, relay.Expr):
+        raise Error(f"expected an IRModule or a Relay expression, not {type(expr).__name__}")
+    free = list(relay.analysis.free_vars(expr))
+    if isinstance(expr, relay.Function):
+        return tvm.IRModule({"main": builder().rebuild(expr, [*expr.params, *free], expr.body)})
+    return tvm.IRModule({"main": relay.Function(free, expr)})
+
+
+def new_global(name: str, function: Any) -> Any:
+    return relay.GlobalVar(name)
+
+
+def as_main(function: Any) -> Any:
+    return function
+
+
+def op_names() -> list[str]:
+    return [name for name in map(str, tvm.ir.Op.list_op_names()) if not name.startswith(("relax.", "tir."))]

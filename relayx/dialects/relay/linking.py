@@ -1,0 +1,164 @@
+"""Hand regions to Relay's build pipeline, and run the result in its virtual machine.
+
+A generated kernel travels in its function's attributes to the external code generator "relayx".
+"""
+
+from __future__ import annotations
+
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import autotvm, relay
+from tvm.runtime import vm
+
+from relayx import targets, toolchain
+from relayx.dialects import kernels as code
+from relayx.dialects import modules
+from relayx.dialects.attributes import of_function
+from relayx.dialects.kernels import Kernel
+from relayx.dialects.relay.builder import RelayBuilder
+from relayx.dialects.relay.inference import typed
+from relayx.dialects.relay.reader import read, read_module
+from relayx.dialects.rewriting import Rewriter
+from relayx.graph import marks
+from relayx.graph.edits import Edits
+from relayx.graph.view import Graph
+
+_GENERATOR = "relayx"
+_TIR = "relayx.tir"
+_BUILD = "relayx.build"
+
+
+@tvm.register_func(f"relay.ext.{_GENERATOR}", override=True)
+def _generate(function: Any) -> Any:
+    options = json.loads(str(function.attrs[_BUILD]))
+    options["target"] = tvm.target.Target(json.loads(options["target"]))
+    return code.build(Kernel(module=function.attrs[_TIR], **options))
+
+
+@tvm.register_func(f"relay.ext.{_GENERATOR}.constant_updater", override=True)
+def _no_constants(function: Any, symbol: str) -> dict[str, Any]:
+    """A kernel takes its packed weights as arguments, so the library need not hold the originals."""
+    return {}
+
+
+def has_generator(name: str) -> bool:
+    return tvm.get_global_func(f"relay.ext.{name}", allow_missing=True) is not None
+
+
+def dispatch(mod: Any, kernels: Mapping[str, Kernel], external: Mapping[str, str], target: Any) -> Any:
+    functions = {name: _external(mod[name], generator, name) for name, generator in external.items()}
+    functions |= {name: _generated(mod[name], kernel) for name, kernel in kernels.items()}
+    graphs = read_module(mod)
+    # The graph executor takes one function, and Relay's own inliner only a global with one caller.
+    mentions = Counter(name for graph in graphs.values() for name in modules.globals_read(graph))
+    repeated = {name: function for name, function in functions.items() if mentions[name] > 1}
+    appended = {name: kernel.constants for name, kernel in kernels.items()}
+    for name, graph in graphs.items():
+        if name not in functions and functions.keys() & modules.globals_read(graph):
+            rewriter = Rewriter(RelayBuilder(), Edits(renamed=repeated, appended=appended))
+            functions[name] = rewriter.function(mod[name], graph)
+    return typed(inline_regions(modules.updated(mod, functions, without=repeated)))
+
+
+def inline_regions(mod: Any) -> Any:
+    """Write the regions that have no code generator back into their callers, where TVM compiles them."""
+    graphs = read_module(mod)
+    plain = {name for name, graph in graphs.items() if name != "main" and _is_plain_region(mod[name], graph)}
+    if not plain:
+        return mod
+    inlines = {}
+    for graph in graphs.values():
+        for node in graph.walk():
+            callee = node.operands[0] if node.op == "call" else None
+            if callee and callee.op == "global" and callee.attrs["name"] in plain:
+                inlines[node] = graphs[callee.attrs["name"]]
+    rewriter = Rewriter(RelayBuilder(), Edits(inlines=inlines))
+    callers = {name: graph for name, graph in graphs.items() if plain & set(modules.globals_read(graph))}
+    mod = modules.updated(mod, {name: rewriter.function(mod[name], graph) for name, graph in callers.items()})
+    graphs = read_module(mod)
+    return modules.updated(mod, {}, without=plain - set(modules.reachable(graphs, graphs.keys() - plain)))
+
+
+def _is_plain_region(function: Any, graph: Graph) -> bool:
+    attrs = of_function(function)
+    is_straight = not any(node.bodies or node.op == "opaque" for node in graph.nodes)
+    return marks.LIFTED in attrs and "Compiler" not in attrs and is_straight and not attrs.get(marks.RECURSIVE)
+
+
+def _external(function: Any, generator: str, symbol: str) -> Any:
+    return function.with_attr({"Compiler": generator, "Primitive": 1, "Inline": 1, "global_symbol": symbol})
+
+
+def _generated(function: Any, kernel: Kernel) -> Any:
+    added = [relay.var(f"weights{i}", shape=a.shape, dtype=str(a.dtype)) for i, a in enumerate(kernel.constants)]
+    function = RelayBuilder().rebuild(function, [*function.params, *added], function.body)
+    options = {key: getattr(kernel, key) for key in ("title", "symbol", "lowered", "c_source", "c_symbol")}
+    build = json.dumps(options | {"target": targets.to_text(kernel.target)})
+    return _external(function, _GENERATOR, kernel.symbol).with_attr({_TIR: kernel.module, _BUILD: build})
+
+
+def _offline() -> AbstractContextManager[Any]:
+    """With no dispatch context of the user's, Relay would try to download tuning logs, and warn of their lack."""
+    if isinstance(autotvm.DispatchContext.current, autotvm.FallbackContext):
+        return _Untuned()
+    return nullcontext()
+
+
+class _Untuned(autotvm.DispatchContext):
+    def __init__(self) -> None:
+        super().__init__()
+        self._configs: dict[Any, Any] = {}
+
+    def _query_inside(self, target: Any, workload: Any) -> Any:
+        return self._configs.setdefault((str(target), workload), autotvm.task.space.FallbackConfigEntity())
+
+    def update(self, target: Any, workload: Any, cfg: Any) -> None:
+        self._configs[str(target), workload] = cfg
+
+
+class _Machine:
+    def __init__(self, library: Any) -> None:
+        self._library = library
+        self._calls: tuple[Any, Any, list[Any]] | None = None
+
+    def run(self, tensors: Sequence[Any]) -> list[Any]:
+        if self._calls is None:
+            self._vm = vm.VirtualMachine(self._library, tvm.cpu())
+            has_probe = self._library["get_function_arity"]("main") > len(tensors)
+            probe = [tvm.nd.array(np.zeros((), "float32"))] if has_probe else []
+            self._calls = self._vm.module["set_input"], self._vm.module["invoke"], probe
+        set_input, invoke, probe = self._calls
+        set_input("main", *tensors, *probe)
+        result = invoke("main")
+        return _flat(result[0] if probe else result)
+
+    def libraries(self) -> list[Any]:
+        return code.libraries(self._library)
+
+    def export(self, path: Path) -> None:
+        self._library.export_library(str(path), fcompile=toolchain.link)
+
+
+def _flat(value: Any) -> list[Any]:
+    return [value] if isinstance(value, tvm.nd.NDArray) else [leaf for item in value for leaf in _flat(item)]
+
+
+def link(mod: Any, target: Any) -> _Machine:
+    if not any(node.is_op for node in read(mod["main"]).nodes):
+        # With no op of its own to compile, the virtual machine's compiler prints a notice. Give it one.
+        main, probe = mod["main"], relay.var("probe", shape=())
+        mod = modules.updated(mod, {"main": relay.Function([*main.params, probe], relay.Tuple([main.body, -probe]))})
+    # Level 3 would change layouts around every op left on the host, and fold scales with no regard to sharing.
+    with _offline(), tvm.transform.PassContext(opt_level=2):
+        return _Machine(relay.vm.compile(mod, target).mod)
+
+
+def load(path: Path) -> _Machine:
+    return _Machine(tvm.runtime.load_module(str(path)))

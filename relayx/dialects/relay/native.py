@@ -1,0 +1,89 @@
+"""Types, attributes and data of a Relay expression."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from tvm import relay, tir
+
+from relayx.dialects import attributes
+from relayx.graph.view import Node, Type
+
+
+@dataclass(eq=False)
+class RelayNative:
+    expr: Any
+    #: The `Let` variable that names the expression.
+    variable: Any = None
+    exported = False
+
+    @property
+    def reference(self) -> Any:
+        return self.expr if self.variable is None else self.variable
+
+    @property
+    def name(self) -> str:
+        reference = self.reference
+        return str(reference.name_hint) if isinstance(reference, relay.Var) else "captured"
+
+    def native_type(self) -> Any:
+        expr = self.expr
+        checked = getattr(expr, "_checked_type_", None)
+        if checked is None and isinstance(expr, relay.Constant):
+            return relay.TensorType(expr.data.shape, expr.data.dtype)
+        if checked is None and isinstance(self.reference, relay.Var):
+            return self.reference.type_annotation
+        return checked
+
+    def type(self) -> Type:
+        return _type(self.native_type())
+
+    def source(self) -> str:
+        return attributes.source_name(getattr(self.expr, "span", None))
+
+    def value(self) -> np.ndarray:
+        return self.expr.data.numpy()
+
+    def attrs(self, node: Node) -> dict[str, Any]:
+        expr = self.expr
+        if node.op == "function":
+            return attributes.of_function(expr)
+        if node.op == "global":
+            return {"name": str(expr.name_hint)}
+        if node.op == "tuple_item":
+            return {"index": expr.index}
+        if not node.is_op:
+            return {}
+        native = expr.attrs
+        attrs = {} if native is None else {str(key): attributes.plain(native[key]) for key in native.keys()}  # noqa: SIM118
+        return attributes.normalised(node, _renamed(node, attrs))
+
+
+def _type(native: Any) -> Type:
+    if isinstance(native, relay.TensorType):
+        shape = tuple(extent.value if isinstance(extent, tir.IntImm) else None for extent in native.shape)
+        return Type(shape, str(native.dtype))
+    if isinstance(native, relay.TupleType):
+        return Type(fields=tuple(_type(field) for field in native.fields))
+    return Type()
+
+
+def _renamed(node: Node, attrs: dict[str, Any]) -> dict[str, Any]:
+    match node.native_op:
+        case "nn.dense":
+            attrs.update(transpose_a=False, transpose_b=True)
+        case "nn.layer_norm":
+            attrs["axes"] = (attrs.pop("axis"),)
+        case "nn.batch_norm":
+            attrs["training"] = False
+        case "nn.group_norm" | "nn.instance_norm":
+            rank = len(node.inputs[0].shape)
+            channel = attrs["channel_axis"] = attrs.pop("axis") % max(rank, 1)
+            attrs["axes"] = tuple(axis for axis in range(1, rank) if axis != channel)
+        case "nn.pad" if node.inputs[1].is_constant:
+            attrs["pad_value"] = node.inputs[1].value.item()
+        case "strided_slice" if attrs["axes"] is None:
+            attrs["axes"] = tuple(range(len(node.inputs[0].shape)))
+    return attrs

@@ -1,0 +1,233 @@
+"""Apply edits to a function, through a dialect's builder.
+
+Nested graphs are written by generators that yield their sub-tasks to `_run`, so neither the length of
+a graph nor the depth of its nesting uses Python's stack.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from relayx.dialects.base import Body, Builder
+from relayx.dialects.ordering import Outline, schedule, through_tuples
+from relayx.graph import marks
+from relayx.graph.edits import Edits, Group
+from relayx.graph.view import FREE, Graph, Node, Type
+
+_Task = Generator["_Task", Any, Any]
+
+
+@dataclass
+class _Frame:
+    body: Body
+    #: The new expression for each node, keyed by `Node.origin`.
+    values: dict[Node, Any]
+    results: frozenset[Node] = frozenset()
+    #: The call whose callee is being written in line.
+    site: Node | None = None
+
+
+@dataclass
+class _Lifted:
+    captured: list[Node]
+    hidden: list[Any]
+    name: Any = None
+
+
+@dataclass
+class Rewriter:
+    builder: Builder
+    edits: Edits
+    #: For each call written in line, the new expressions of its op calls and tuple items.
+    inlined: dict[Node, list[Any]] = field(default_factory=dict)
+    _lifted: dict[Node, _Lifted] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        pairs = self.edits.replaced.items()
+        self._exported = {other for node, other in pairs if isinstance(other, Node) and node.native.exported}
+
+    def function(self, function: Any, graph: Graph, more_params: Sequence[Any] = ()) -> Any:
+        return self.builder.rebuild(function, [*function.params, *more_params], _run(self._graph(graph, {})))
+
+    def excerpt(self, inputs: Sequence[Node], nodes: Sequence[Node], outputs: Sequence[Node]) -> Any:
+        """A function of its own that computes `outputs` from `inputs`, by way of `nodes`."""
+        frame = _Frame(self.builder.body(), {})
+        for node in inputs:
+            frame.values[node] = self.builder.parameter(node.native.name, self.builder.native_type(node))
+        params = list(frame.values.values())
+        _run(self._steps(nodes, [], list(outputs), frame))
+        results = [self._value(node, frame) for node in outputs]
+        body = frame.body.finish(results[0] if len(results) == 1 else self.builder.tuple(results))
+        return self.builder.function(params, body, {})
+
+    def _graph(self, graph: Graph, values: dict[Node, Any]) -> _Task:
+        values.update((node, node.native.expr) for node in graph.inputs)
+        frame = _Frame(self.builder.body(), values)
+        yield self._steps(graph.nodes, self.edits.groups.get(graph, []), [graph.result], frame)
+        return frame.body.finish(self._value(graph.result, frame))
+
+    def _steps(self, nodes: Sequence[Node], groups: Sequence[Group], results: list[Node], frame: _Frame) -> _Task:
+        frame.results = frozenset(through_tuples(results))
+        for step in schedule(nodes, groups, results):
+            if isinstance(step, Outline):
+                yield self._outline(step, frame)
+            elif step in self.edits.replaced:
+                continue
+            elif step in self.edits.lifts:
+                yield self._lift(step)
+            elif step in self.edits.inlines:
+                yield self._inline(step, frame)
+            elif step.op not in FREE and step.op != "input" and not self._is_inlined_callee(step):
+                yield from self._copy(step, frame)
+
+    def _is_inlined_callee(self, node: Node) -> bool:
+        inlined = [user in self.edits.inlines for user in node.users]
+        return node.op == "function" and bool(inlined) and all(inlined) and not node.is_output
+
+    def _copy(self, node: Node, frame: _Frame) -> _Task:
+        frame.body.enter(frame.site or node)
+        if node.op == "function":
+            frame.values[node] = node.native.reference  # A recursive closure names itself.
+        bodies = []
+        for body in node.bodies:
+            bodies.append((yield self._graph(body, frame.values)))
+        callee = node.operands[0].origin if node.op == "call" else None
+        if callee in self._lifted:
+            arguments = [self._value(operand, frame) for operand in node.operands[1:]]
+            expr = self._call_lifted(callee, arguments, frame, node)
+        else:
+            operands = [self._value(operand, frame) for operand in node.operands]
+            if callee is not None and callee.op == "global":
+                operands += map(self.builder.constant, self.edits.appended.get(callee.attrs["name"], ()))
+            expr = self.builder.copy(node, operands, bodies)
+        self._bind(expr, node, frame)
+
+    def _bind(self, expr: Any, node: Node, frame: _Frame) -> None:
+        exported = self._is_exported(node, frame)
+        frame.values[node] = frame.body.bind(expr, node, exported=exported, inlined=frame.site is not None)
+
+    def _is_exported(self, node: Node, frame: _Frame) -> bool:
+        return node in frame.results or (frame.site is None and (node.native.exported or node in self._exported))
+
+    def _value(self, node: Node, frame: _Frame) -> Any:
+        node = node.origin
+        if node in frame.values:
+            return frame.values[node]
+        if node in self.edits.replaced:
+            other = self.edits.replaced[node]
+            return self._value(other, frame) if isinstance(other, Node) else other
+        if node in self._lifted:
+            return self._lifted_value(node, frame)
+        if node.op == "tuple":
+            return self.builder.copy(node, [self._value(operand, frame) for operand in node.operands], [])
+        if node.op == "global":
+            return self.edits.renamed.get(node.attrs["name"], node.native.expr)
+        return node.native.expr
+
+    def _outline(self, outline: Outline, frame: _Frame) -> _Task:
+        """A group becomes a function of tensors that returns tensors. Tuples are taken apart at the border."""
+        builder, group = self.builder, outline.group
+        frame.body.enter(group.nodes[0])
+        inner = _Frame(builder.body(), {})
+        params: list[Any] = []
+        arguments: list[Any] = []
+        for node in outline.inputs:
+            first = len(params)
+            for native_type in _leaf_types(node.type, builder.native_type(node)):
+                params.append(builder.parameter(f"p{len(params)}", native_type))
+            inner.values[node.origin] = self._pack(node.type, iter(params[first:]))
+            arguments += self._unpack(node.type, self._value(node, frame), frame.body)
+        yield self._steps(group.nodes, group.inner, outline.outputs, inner)
+        results = [
+            leaf
+            for node in outline.outputs
+            for leaf in self._unpack(node.type, self._value(node, inner), inner.body, exported=True)
+        ]
+        body = inner.body.finish(results[0] if len(results) == 1 else builder.tuple(results))
+        for parameter, argument in builder.hidden_arguments(params, body):
+            params.append(parameter)
+            arguments.append(argument)
+        call = builder.call(frame.body.temporary(builder.function(params, body, group.attrs)), arguments)
+        if len(results) > 1:
+            call = frame.body.temporary(call)
+        leaves = iter([call] if len(results) == 1 else [builder.item(call, i) for i in range(len(results))])
+        for node in outline.outputs:
+            if node.type.fields is None:
+                self._bind(next(leaves), node, frame)
+            else:
+                self._bind(self._pack(node.type, map(frame.body.temporary, leaves)), node, frame)
+
+    def _pack(self, kind: Type, leaves: Iterator[Any]) -> Any:
+        if kind.fields is None:
+            return next(leaves)
+        return self.builder.tuple([self._pack(item, leaves) for item in kind.fields])
+
+    def _unpack(self, kind: Type, value: Any, body: Body, exported: bool = False) -> list[Any]:
+        if kind.fields is None:
+            return [value]
+        items = [body.temporary(self.builder.item(value, i), exported=exported) for i in range(len(kind.fields))]
+        pairs = zip(kind.fields, items, strict=True)
+        return [leaf for field_kind, item in pairs for leaf in self._unpack(field_kind, item, body, exported)]
+
+    def _inline(self, call: Node, frame: _Frame) -> _Task:
+        graph, site = self.edits.inlines[call], frame.site or call
+        for parameter, operand in zip(graph.inputs, call.operands[1:], strict=True):
+            frame.values[parameter] = self._value(operand, frame)
+        inner = _Frame(frame.body, frame.values, site=site)
+        yield self._steps(graph.nodes, [], [graph.result] if self._is_exported(call, frame) else [], inner)
+        self.inlined[call] = [frame.values[node] for node in graph.nodes if node.is_op or node.op == "tuple_item"]
+        frame.values[call] = self._value(graph.result, inner)
+
+    def _lift(self, node: Node) -> _Task:
+        """Captured values become parameters. A captured function that is lifted brings its own instead."""
+        captured: list[Node] = []
+        for capture in node.captures:
+            known = self._lifted.get(capture.origin)
+            captured += known.captured if known else [capture.origin]
+        captured = list(dict.fromkeys(captured))
+        function = node.native.expr
+        added = [self.builder.parameter(item.native.name, self.builder.native_type(item)) for item in captured]
+        hidden = self.builder.hidden_arguments([*function.params, *added], function.body)
+        lifted = self._lifted[node] = _Lifted(captured, [argument for _, argument in hidden])
+        if any(inner.outer is node for inner in node.bodies[0].nodes):
+            lifted.name = self.edits.define(node, None)
+        body = yield self._graph(node.bodies[0], dict(zip(captured, added, strict=True)))
+        params = [*function.params, *added, *(parameter for parameter, _ in hidden)]
+        lifted.name = self.edits.define(node, self.builder.close(self.builder.rebuild(function, params, body)))
+
+    def _call_lifted(self, function: Node, arguments: list[Any], frame: _Frame, like: Node | None = None) -> Any:
+        lifted = self._lifted[function]
+        captured = [self._value(node, frame) for node in lifted.captured]
+        return self.builder.call(lifted.name, arguments + captured + lifted.hidden, like)
+
+    def _lifted_value(self, function: Node, frame: _Frame) -> Any:
+        """A lifted function that is passed around. If it captures anything, a small closure must carry that."""
+        lifted = self._lifted[function]
+        if not lifted.captured and not lifted.hidden:
+            return lifted.name
+        inputs = function.bodies[0].inputs
+        params = [self.builder.parameter(node.native.name, self.builder.native_type(node)) for node in inputs]
+        inner = _Frame(self.builder.body(), frame.values)
+        result = inner.body.temporary(self._call_lifted(function, params, inner), exported=True)
+        closure = self.builder.function(params, inner.body.finish(result), {marks.FORWARDER: 1})
+        return frame.body.temporary(closure, exported=True)
+
+
+def _leaf_types(kind: Type, native: Any) -> list[Any]:
+    if kind.fields is None:
+        return [native]
+    return [leaf for item, inner in zip(kind.fields, native.fields, strict=True) for leaf in _leaf_types(item, inner)]
+
+
+def _run(task: _Task) -> Any:
+    stack, result = [task], None
+    while stack:
+        try:
+            stack.append(stack[-1].send(result))
+            result = None
+        except StopIteration as done:
+            stack.pop()
+            result = done.value
+    return result
