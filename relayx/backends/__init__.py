@@ -1,0 +1,1 @@
+"""The `Backend` contract, and the back ends that come with relayx."""

@@ -1,0 +1,131 @@
+"""What a back end declares, what its code generator is given, and what it may return."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from relayx.errors import Error
+from relayx.graph.forms import Match
+from relayx.graph.view import Node
+
+Check = Callable[[Match], str | None]
+
+
+@dataclass(frozen=True, eq=False)
+class Pattern:
+    """A subgraph that a back end takes as one unit.
+
+    `pattern` is a TVM `DFPattern` or a form from `relayx.patterns`. `check(match)` returns None to accept
+    a match, or the reason for refusing it.
+    """
+
+    name: str
+    pattern: Any
+    check: Check | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str) or not self.name:
+            raise Error("a Pattern takes its name first, as in Pattern('conv_relu', pattern)")
+        if self.check is not None and not callable(self.check):
+            raise Error(f"the check of pattern {self.name!r} must be a function of the match")
+
+
+@dataclass(frozen=True, eq=False)
+class Subgraph:
+    """A region as its code generator sees it, the same for Relay and Relax."""
+
+    name: str
+    #: The tensors that the generated code receives, in order. One that never changes is a constant.
+    inputs: tuple[Node, ...]
+    #: Op calls, constants and the tuples between them, in order of execution. Composites are written out.
+    nodes: tuple[Node, ...]
+    #: The tensors that the generated code produces, in order.
+    outputs: tuple[Node, ...]
+    #: Each composite, and each op call outside one, in order of execution.
+    matches: tuple[Match, ...]
+    target: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """Generated TIR with data of its own, such as packed weights.
+
+    The entry takes the region's inputs, then `constants`, then its outputs. In an `IRModule` it is the only
+    function, or the one named "main". `lowered` says that the TIR is final (plain loops over flat buffers,
+    with explicit vectors), which skips TVM's optimisation passes.
+    """
+
+    tir: Any
+    constants: Sequence[np.ndarray] = ()
+    lowered: bool = False
+
+
+class Backend:
+    """Something that runs parts of a model.
+
+    Args:
+        name: Marks its regions, so it must be unique among the back ends in use.
+        patterns: `Pattern`s, in order of preference.
+        ops: The names of ops that it takes singly, or a mapping from each name to a check or None.
+        codegen: Turns a `Subgraph` into scheduled TIR, a `Program`, C source or a Python callable. Without
+            one, TVM's external code generator of the same name is used, or else TVM compiles the regions.
+        target: What `codegen`'s TIR is compiled for. By default, the target of `Dispatch`.
+        dtypes: The only dtypes that it takes. By default, any.
+        constants: "embed" keeps weights inside a region; "pass" makes them arguments.
+        merge: Whether neighbouring matches join into one region.
+        max_ops: The most op calls that a region may hold.
+        heavy_only: Leave regions without a convolution or a matrix product to the next back end.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        patterns: Iterable[Pattern] = (),
+        ops: Iterable[str] | Mapping[str, Check | None] = (),
+        codegen: Callable[[Subgraph], Any] | None = None,
+        target: Any = None,
+        dtypes: Iterable[str] | None = None,
+        constants: str = "embed",
+        merge: bool = True,
+        max_ops: int | None = None,
+        heavy_only: bool = False,
+    ) -> None:
+        if not isinstance(name, str) or not name:
+            raise Error("a Backend takes its name first, as in Backend('npu', ops=['add'])")
+        self.name = name
+        self.patterns = (patterns,) if isinstance(patterns, Pattern) else tuple(patterns)
+        self.ops = dict(ops) if isinstance(ops, Mapping) else dict.fromkeys(_names(ops))
+        self.codegen = codegen
+        self.target = target
+        self.dtypes = None if dtypes is None else frozenset(_names(dtypes))
+        self.constants = constants
+        self.merge = merge
+        self.max_ops = max_ops
+        self.heavy_only = heavy_only
+        if problem := self._problem():
+            raise Error(f"back end {name!r}: {problem}")
+
+    def _problem(self) -> str | None:
+        if not all(isinstance(pattern, Pattern) for pattern in self.patterns):
+            return "wrap each of `patterns` as relayx.Pattern(name, pattern)"
+        if not all(isinstance(name, str) for name in self.ops):
+            return "`ops` takes names, such as 'nn.relu'"
+        if self.codegen is not None and not callable(self.codegen):
+            return "`codegen` must be a function of a Subgraph"
+        if self.constants not in ("embed", "pass"):
+            return f"`constants` is 'embed' or 'pass', not {self.constants!r}"
+        if self.max_ops is not None and (not isinstance(self.max_ops, int) or self.max_ops < 1):
+            return f"`max_ops` must be a positive integer, not {self.max_ops!r}"
+        return None
+
+    def __repr__(self) -> str:
+        return f"Backend({self.name!r})"
+
+
+def _names(names: Iterable[str]) -> Iterable[str]:
+    return [names] if isinstance(names, str) else names

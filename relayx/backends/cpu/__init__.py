@@ -1,0 +1,19 @@
+"""The `cpu` back end: ops are lowered to a few primitives, fused into kernels, and written as TIR."""
+
+from relayx.backends.contract import Backend
+from relayx.backends.cpu.ops import OPS
+from relayx.backends.cpu.program import generate
+
+
+def cpu_backend(*, winograd: bool = True) -> Backend:
+    """The back end that the name "cpu" stands for.
+
+    Args:
+        winograd: Use Winograd's method for 3x3 convolutions where it is faster. Its rounding error is a few
+            times larger, and an infinity or NaN in the input spreads to neighbouring pixels.
+    """
+    return Backend(
+        "cpu",
+        ops={name: op.check for name, op in OPS.items()},
+        codegen=lambda region: generate(region, winograd),
+    )

@@ -1,0 +1,123 @@
+"""Elementwise functions on TIR values of any number of lanes. Each takes the emitter first.
+
+`exp`, `tanh`, `erf` and `sigmoid` are minimax fits, within 5e-7 of the true value, relatively. They keep
+NaN, reach their limits at the infinities, and give zero where the result is below 2e-38.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from relayx import compat
+from relayx.backends.cpu.emitter import Emitter, lanes_of, splat, vector_type
+from relayx.compat import tir
+
+_EXP = (1.0, 1.0, 0.499999934, 0.166665201, 0.0416683942, 0.00836878066, 0.0013814467)
+_TANH = (
+    (0.999999985, 0.134004691, 0.00351874696, 2.09938812e-05, 1.38976977e-08),
+    (1.0, 0.467337894, 0.0259649051, 0.00033236528, 7.99655479e-07),
+)
+_ERF = (
+    (1.12837915, 0.189667516, 0.0526681766, 0.00373837637, 0.000285062992, 2.06646945e-06),
+    (1.0, 0.501421241, 0.113819246, 0.0149143376, 0.00115738372, 3.82700227e-05),
+)
+
+
+def like(value: Any, number: float) -> Any:
+    return splat(number, compat.dtype_of(value).partition("x")[0], lanes_of(value))
+
+
+def is_float(value: Any) -> bool:
+    return compat.dtype_of(value).startswith("float")
+
+
+def truth(condition: Any) -> Any:
+    return tir.Cast(vector_type("bool", lanes_of(condition)), condition)
+
+
+def where(_: Emitter, flag: Any, first: Any, second: Any) -> Any:
+    return tir.Select(tir.NE(flag, like(flag, 0)), first, second)
+
+
+def cast(dtype: str) -> Callable[[Emitter, Any], Any]:
+    if dtype == "bool":
+        return lambda _, x: truth(tir.Not(tir.EQ(x, like(x, 0))))
+    return lambda _, x: x.astype(vector_type(dtype, lanes_of(x)))
+
+
+def at_least(e: Emitter, x: Any, low: float) -> Any:
+    """Keeps NaN, and is one instruction."""
+    return e.let(tir.Select(tir.LT(x, like(x, low)), like(x, low), x))
+
+
+def at_most(e: Emitter, x: Any, high: float) -> Any:
+    return e.let(tir.Select(tir.GT(x, like(x, high)), like(x, high), x))
+
+
+def _keeping_nan(compare: Any) -> Callable[[Emitter, Any, Any], Any]:
+    def choose(_: Emitter, a: Any, b: Any) -> Any:
+        chosen = tir.Select(compare(a, b), a, b)
+        return tir.Select(tir.EQ(a, a), chosen, a) if is_float(a) else chosen
+
+    return choose
+
+
+COMBINE: dict[str, Callable[[Emitter, Any, Any], Any]] = {
+    "sum": lambda _, a, b: tir.Add(a, b),
+    "prod": lambda _, a, b: tir.Mul(a, b),
+    "max": _keeping_nan(tir.GT),
+    "min": _keeping_nan(tir.LT),
+}
+
+
+def _polynomial(coefficients: Sequence[float], x: Any) -> Any:
+    total = like(x, coefficients[-1])
+    for coefficient in reversed(coefficients[:-1]):
+        total = total * x + like(x, coefficient)
+    return total
+
+
+def exp(e: Emitter, x: Any) -> Any:
+    """exp(x) = 2^n exp(r), with r within ln(2) / 2 of zero."""
+    lanes = lanes_of(x)
+    bounded = at_most(e, at_least(e, x, -86.9), 89.0)
+    # Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits.
+    shifted = e.let(bounded * 1.44269504 + 12582912.0)
+    n = e.let(shifted - 12582912.0)
+    r = e.let(n * 2.12194440e-4 + (n * -0.693359375 + bounded))
+    bits = tir.reinterpret(vector_type("uint32", lanes), shifted)
+    half_scale = (bits + splat(126, "uint32", lanes)) << splat(23, "uint32", lanes)
+    result = _polynomial([2 * c for c in _EXP], r) * tir.reinterpret(vector_type("float32", lanes), half_scale)
+    return tir.Select(tir.LT(x, like(x, -86.9)), like(x, 0), result)
+
+
+def _odd_ratio(fit: Sequence[Sequence[float]], limit: float) -> Callable[[Emitter, Any], Any]:
+    """x P(x^2) / Q(x^2), for a function that is 1 in float32 from `limit` on."""
+
+    def function(e: Emitter, x: Any) -> Any:
+        bounded = at_most(e, at_least(e, x, -limit), limit)
+        square = e.let(bounded * bounded)
+        ratio = e.let(bounded * _polynomial(fit[0], square) / _polynomial(fit[1], square))
+        return at_most(e, at_least(e, ratio, -1.0), 1.0)
+
+    return function
+
+
+# A little past the fitted range the ratios exceed 1, so the limits are exact.
+tanh = _odd_ratio(_TANH, 10.0)
+erf = _odd_ratio(_ERF, 4.2)
+
+
+def sigmoid(e: Emitter, x: Any) -> Any:
+    return like(x, 1) / (exp(e, e.let(x * -1.0)) + 1.0)
+
+
+def gelu(e: Emitter, x: Any) -> Any:
+    return x * (erf(e, e.let(x * 0.5**0.5)) * 0.5 + 0.5)
+
+
+def gelu_tanh(e: Emitter, x: Any) -> Any:
+    return x * sigmoid(e, e.let(x * (x * x * 0.0713548163 + 1.59576912)))
+
+
+def absolute(_: Emitter, x: Any) -> Any:
+    return tir.abs(x) if is_float(x) else tir.Select(tir.LT(x, like(x, 0)), like(x, 0) - x, x)

@@ -1,0 +1,1 @@
+"""Code generation for each kind of kernel."""

@@ -1,0 +1,60 @@
+"""Choose how to compute a convolution: channel by channel, by Winograd's method, or as one matrix product."""
+
+from relayx.backends.cpu import tensors
+from relayx.backends.cpu.emitter import Emitter
+from relayx.backends.cpu.fusion import Kernel
+from relayx.backends.cpu.kernels import gemm, windows, winograd
+from relayx.backends.cpu.kernels.maps import emit_assemble
+from relayx.backends.cpu.tensors import Assemble, Convolution
+from relayx.backends.cpu.views import View, constant, merged
+
+
+def emit_convolution(e: Emitter, kernel: Kernel, tensor: Convolution, allow_winograd: bool) -> str:
+    """Returns a word for the method."""
+    image, weights = tensor.operands
+    if windows.is_depthwise(image, weights):
+        windows.emit_depthwise(e, kernel, tensor)
+        return "depthwise"
+    if allow_winograd and (plan := winograd.choose(e.machine, tensor)):
+        winograd.emit(e, kernel, tensor, plan)
+        return "winograd"
+    _emit_direct(e, kernel, tensor)
+    return "convolution"
+
+
+def _emit_direct(e: Emitter, kernel: Kernel, tensor: Convolution) -> None:
+    (image, weights), window = tensor.operands, tensor.window
+    widths = [
+        (before, max((out - 1) * stride + (size - 1) * dilation + 1 - before - extent, 0))
+        for extent, size, stride, dilation, before, out in zip(
+            image.shape[1:-1],
+            window.size,
+            window.strides,
+            window.dilation,
+            window.before,
+            window.output,
+            strict=True,
+        )
+    ]
+    padded = tensors.pad(image, [(0, 0), *widths, (0, 0)], constant(0, "float32"))
+    if padded.base is not image.base:
+        assert isinstance(padded.base, Assemble)
+        emit_assemble(e, padded.base)
+
+    *_, inputs, outputs = weights.shape
+    groups, rank = image.shape[-1] // inputs, len(window.size)
+    *spatial, channel = (padded.stride(axis) or 0 for axis in range(1, rank + 2))
+    pixels = [(n, step * stride) for n, step, stride in zip(window.output, window.strides, spatial, strict=True)]
+    taps = [(n, step * stride) for n, step, stride in zip(window.size, window.dilation, spatial, strict=True)]
+    taps.append((inputs, channel))
+    # The depth runs through the window in the order of memory, whichever layout the image has.
+    order = sorted(range(rank + 1), key=lambda axis: -abs(taps[axis][1]))
+    axes = (
+        merged([(groups, inputs * channel)]),
+        merged([*padded.axes[0], *pixels]),
+        merged(taps[i] for i in order),
+    )
+    matrix = weights.transpose([*order, rank + 1]).merge(rank + 1, 1)
+    right = matrix.reshape((matrix.shape[0], groups, outputs // groups))
+    assert right is not None
+    gemm.emit_product(e, kernel, View(padded.base, padded.offset, axes), right.transpose((1, 0, 2)), tensor.bias)

@@ -1,0 +1,126 @@
+"""Elementwise code: the maps after an anchor, chains of maps, and copies.
+
+All see their tensors as rows and columns, with vectors along the columns. A chain takes the longest rows
+that are evenly strided in all its operands, and cuts them up if there are too few for the threads.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+from relayx import compat
+from relayx.backends.cpu.emitter import Emitter, splat
+from relayx.backends.cpu.fusion import Kernel
+from relayx.backends.cpu.tensors import Assemble, Gather, Map
+from relayx.backends.cpu.views import Tensor, View, divide
+from relayx.compat import tir
+
+#: Elements of a row that one task takes.
+_CHUNK = 2048
+
+
+def read(e: Emitter, view: View, columns: int, row: Any, column: Any, lanes: int) -> Any:
+    """A vector of an operand, seen as rows of this many columns."""
+    if view.is_constant and not any(stride for _, stride in view.flat):
+        return splat(View(view.base, view.offset, ()).array().item(), view.dtype, lanes)
+    table = view.reshape((view.size // columns, columns))
+    assert table is not None
+    return e.memory(view.base).load(table.at(row, column), lanes, table.stride(1) or 0)
+
+
+class Epilogue:
+    """Applies a kernel's maps to one vector, and stores what is needed elsewhere."""
+
+    def __init__(self, e: Emitter, kernel: Kernel, columns: int | None = None) -> None:
+        self._e, self._kernel = e, kernel
+        self._columns = columns or kernel.columns or 1
+        maps = [member for member in kernel.members if isinstance(member, Map)]
+        #: A rough count of its operations for each element.
+        self.cost = 1 + sum(12 if member.is_costly else 1 for member in maps)
+
+    def __call__(self, row: Any, column: Any, lanes: int, anchored: Any = None) -> None:
+        e, kernel = self._e, self._kernel
+        values: dict[Tensor, Any] = {}
+        for member in kernel.members:
+            if isinstance(member, Map):
+                operands = [
+                    values[view.base]
+                    if view.base in values
+                    else e.let(read(e, view, self._columns, row, column, lanes))
+                    for view in member.operands
+                ]
+                values[member] = e.let(member.function(e, *operands))
+            else:
+                values[member] = e.let(anchored)
+        for member, value in values.items():
+            if member in kernel.stored:
+                e.memory(member).store(row * self._columns + column, value)
+
+
+def sweep(e: Emitter, rows: int, columns: int, cost: int) -> Iterator[tuple[Any, Any, int]]:
+    """Visit every vector of a table. Yields its row, its first column and its lanes."""
+    chunks = -(-columns // _CHUNK)
+    with e.loop(rows * chunks, work=rows * columns * cost) as task:
+        row, chunk = map(e.let, divide(task, chunks))
+        for width in e.cases(chunk, chunks, _CHUNK, columns - (chunks - 1) * _CHUNK):
+            for column, lanes in e.spans(width, e.machine.lanes):
+                yield row, chunk * _CHUNK + column, lanes
+
+
+def _longest_rows(size: int, views: Sequence[View]) -> int:
+    return math.gcd(size, *(view.flat[-1][0] for view in views if view.flat))
+
+
+def emit_chain(e: Emitter, kernel: Kernel) -> None:
+    columns = _longest_rows(kernel.size, kernel.outside_views())
+    epilogue = Epilogue(e, kernel, columns)
+    for row, column, lanes in sweep(e, kernel.size // columns, columns, epilogue.cost):
+        epilogue(row, column, lanes)
+
+
+def emit_copy(e: Emitter, source: View, destination: View) -> None:
+    columns = _longest_rows(source.size, [source, destination])
+    table = destination.reshape((source.size // columns, columns))
+    assert table is not None
+    for row, column, lanes in sweep(e, source.size // columns, columns, 1):
+        value = read(e, source, columns, row, column, lanes)
+        e.memory(table.base).store(table.at(row, column), value, table.stride(1) or 1)
+
+
+def emit_assemble(e: Emitter, tensor: Assemble) -> None:
+    for source, place in zip(tensor.operands, tensor.places, strict=True):
+        destination: View | None = tensor.view(tensor.shape)
+        for axis, span in enumerate(place):
+            destination = destination and destination.slice(axis, span)
+        assert destination is not None
+        emit_copy(e, source, destination)
+
+
+def emit_gather(e: Emitter, kernel: Kernel, tensor: Gather) -> None:
+    table, indices = tensor.operands
+    (outer, extent, inner), count = table.shape, indices.size
+    zero, limit = (splat(n, "int64", 1) for n in (0, extent))
+
+    def index_at(position: Any) -> Any:
+        return e.let(e.memory(indices.base).load(indices.at(position)).astype("int64"))
+
+    if tensor.mode == "fast":
+        # Checked beforehand, on one thread: an error must not be raised inside the pool.
+        with e.loop(count) as position:
+            index = index_at(position)
+            message = f"an index is out of range for an axis of {extent} entries; check the indices passed in"
+            e.emit(compat.check(tir.all(index >= zero, index < limit), message))
+    bounded: Callable[[Any], Any] = {
+        "fast": lambda index: index,
+        "clip": lambda index: tir.max(tir.min(index, limit - 1), zero),
+        "wrap": lambda index: tir.floormod(index, limit),
+    }[tensor.mode]
+    epilogue = Epilogue(e, kernel)
+    with e.loop(outer * count, work=tensor.size * epilogue.cost) as row:
+        before, position = divide(row, count)
+        start = e.let(table.at(before, bounded(index_at(position)).astype("int32")))
+        stride = table.stride(2) or 0
+        for column, lanes in e.spans(inner, e.machine.lanes):
+            epilogue(row, column, lanes, e.memory(table.base).load(start + column * stride, lanes, stride))

@@ -1,0 +1,160 @@
+"""Reductions, along the rows of a tensor or across them.
+
+Along rows, one task takes one row through the whole kernel (softmax, layer norm), so it stays in the first
+cache: a pass for each reduction, then one that stores. Four accumulators hide the latency of an addition.
+Across rows (global pooling, channels-last), each task sums a few vectors of columns.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import numpy as np
+
+from relayx.backends.cpu import functions
+from relayx.backends.cpu.emitter import Emitter, Memory, splat, spread, vector_type
+from relayx.backends.cpu.fusion import Kernel
+from relayx.backends.cpu.kernels.maps import Epilogue, read
+from relayx.backends.cpu.tensors import Map, Reduce
+from relayx.backends.cpu.views import Tensor, View, divide, position
+
+_ACCUMULATORS = 4
+#: A float32 accumulator that takes more terms than this would lose digits, so it is widened.
+_LONGEST_SUM = 1024
+#: The longest row of which costly values are kept on the stack between passes.
+_LONGEST_KEPT = 1 << 14
+
+
+class Accumulator:
+    """How a kind of reduction starts and goes on."""
+
+    def __init__(self, e: Emitter, kind: str, dtype: str, terms: int = 1) -> None:
+        self._e, self._kind, self._result = e, kind, dtype
+        self.dtype = "float64" if (kind, dtype) == ("sum", "float32") and terms > _LONGEST_SUM else dtype
+
+    def start(self, lanes: int) -> Any:
+        is_float = self.dtype.startswith("float")
+        low, high = (-math.inf, math.inf) if is_float else (np.iinfo(self.dtype).min, np.iinfo(self.dtype).max)
+        return splat({"sum": 0, "prod": 1, "max": low, "min": high}[self._kind], self.dtype, lanes)
+
+    def combine(self, first: Any, second: Any) -> Any:
+        return self._e.let(functions.COMBINE[self._kind](self._e, self._e.let(first), self._e.let(second)))
+
+    def add(self, totals: Memory, index: Any, value: Any, lanes: int) -> None:
+        totals.store(index, self.combine(totals.load(index, lanes), value.astype(vector_type(self.dtype, lanes))))
+
+    def result(self, total: Any, lanes: int) -> Any:
+        return total.astype(vector_type(self._result, lanes))
+
+
+def emit_across(e: Emitter, kernel: Kernel, tensor: Reduce) -> None:
+    view = tensor.operands[0]
+    rows, columns, terms = view.shape
+    accumulator = Accumulator(e, tensor.kind, tensor.dtype, terms)
+    epilogue, stride = Epilogue(e, kernel), view.stride(1) or 0
+    width = e.machine.lanes * _ACCUMULATORS
+    blocks = -(-columns // width)
+    with e.loop(rows * blocks, work=view.size) as task:
+        row, block = map(e.let, divide(task, blocks))
+        start = e.let(view.at(row, block * width))
+        for count in e.cases(block, blocks, width, columns - (blocks - 1) * width):
+            vectors = [(at, min(e.machine.lanes, count - at)) for at in range(0, count, e.machine.lanes)]
+            with e.local(width, accumulator.dtype) as totals:
+                for at, lanes in vectors:
+                    totals.store(at, accumulator.start(lanes))
+                with e.loop(terms) as term:
+                    offset = e.let(start + position(view.axes[2], term))
+                    for at, lanes in vectors:
+                        accumulator.add(
+                            totals, at, e.memory(view.base).load(offset + at * stride, lanes, stride), lanes
+                        )
+                for at, lanes in vectors:
+                    epilogue(row, block * width + at, lanes, accumulator.result(totals.load(at, lanes), lanes))
+
+
+def emit_along(e: Emitter, kernel: Kernel) -> None:
+    columns = kernel.columns or 1
+    with e.loop(kernel.size // columns, work=kernel.size * len(kernel.members)) as row, ExitStack() as stack:
+        costly = [item for item in kernel.members if isinstance(item, Map) and item.is_costly]
+        kept = [item for item in costly if item.size == kernel.size and columns <= _LONGEST_KEPT][:4]
+        _Row(e, kernel, row, {item: stack.enter_context(e.local(columns, item.dtype)) for item in kept}).emit()
+
+
+class _Row:
+    def __init__(self, e: Emitter, kernel: Kernel, row: Any, kept: dict[Tensor, Memory]) -> None:
+        self._e, self._kernel, self._row, self._kept = e, kernel, row, kept
+        self._columns = kernel.columns or 1
+        self._members = set(kernel.members)
+        self._scalars: dict[Tensor, Any] = {}
+        #: The kept values that an earlier pass has written.
+        self._ready: set[Tensor] = set()
+        self._written: set[Tensor] = set()
+
+    def emit(self) -> None:
+        e, kernel = self._e, self._kernel
+        with ExitStack() as stack:
+            for member in kernel.members:
+                if isinstance(member, Reduce):
+                    self._scalars[member] = self._reduce(member, stack)
+                elif isinstance(member, Map) and member.size != kernel.size:
+                    operands = [
+                        self._scalars[view.base]
+                        if view.base in self._members
+                        else e.let(read(e, view, 1, self._row, 0, 1))
+                        for view in member.operands
+                    ]
+                    self._scalars[member] = e.let(member.function(e, *operands))
+            stored = [member for member in kernel.members if member in kernel.stored]
+            for member in stored:
+                if member in self._scalars:
+                    e.memory(member).store(self._row, self._scalars[member])
+            if wide := [member for member in stored if member not in self._scalars]:
+                for column, lanes in e.spans(self._columns, e.machine.lanes):
+                    value = self._evaluator(column, lanes)
+                    for member in wide:
+                        e.memory(member).store(self._row * self._columns + column, value(member.view([member.size])))
+
+    def _reduce(self, tensor: Reduce, stack: ExitStack) -> Any:
+        e, vector = self._e, self._e.machine.lanes
+        width = min(self._columns, vector * _ACCUMULATORS)
+        accumulator = Accumulator(e, tensor.kind, tensor.dtype, self._columns // width)
+        totals = stack.enter_context(e.local(vector * _ACCUMULATORS, accumulator.dtype))
+        slots = range(0, width, vector)
+        for at in slots:
+            totals.store(at, accumulator.start(vector))
+        for start, count in e.spans(self._columns, width):
+            for at in range(0, count, vector):
+                lanes = min(vector, count - at)
+                accumulator.add(totals, at, self._evaluator(start + at, lanes)(tensor.operands[0]), lanes)
+        self._ready |= self._written
+        totals.store(0, functools.reduce(accumulator.combine, [totals.load(at, vector) for at in slots]))
+        while (vector := vector // 2) >= 1:
+            totals.store(0, accumulator.combine(totals.load(0, vector), totals.load(vector, vector)))
+        return e.let(accumulator.result(totals.load(0), 1))
+
+    def _evaluator(self, column: Any, lanes: int) -> Callable[[View], Any]:
+        """Computes operands at one vector of the row, each member at most once."""
+        e = self._e
+        values: dict[Tensor, Any] = {}
+
+        def value(view: View) -> Any:
+            member = view.base
+            if member not in self._members:
+                return e.let(read(e, view, self._columns, self._row, column, lanes))
+            if member in self._scalars:
+                return spread(self._scalars[member], lanes)
+            if member in self._ready:
+                return e.let(self._kept[member].load(column, lanes))
+            if member not in values:
+                assert isinstance(member, Map)
+                values[member] = e.let(member.function(e, *map(value, member.operands)))
+                if member in self._kept:
+                    self._kept[member].store(column, values[member])
+                    self._written.add(member)
+            return values[member]
+
+        return value

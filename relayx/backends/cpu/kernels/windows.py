@@ -1,0 +1,135 @@
+"""Pooling and depthwise convolution, channels-last, with no padded copy of the image.
+
+    for output row:                          # shared among threads
+      for run of pixels along it:            # up to eight, one register each
+        for vector of channels:
+          for window row inside the image:   # bounds computed per output row
+            each tap of each pixel, unrolled # a value is loaded once for all the pixels that see it
+
+Runs that touch the left or right edge get code of their own, which leaves out the taps that fall outside.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any
+
+from relayx.backends.cpu.emitter import Emitter, splat
+from relayx.backends.cpu.fusion import Kernel
+from relayx.backends.cpu.kernels.maps import Epilogue
+from relayx.backends.cpu.kernels.reductions import Accumulator
+from relayx.backends.cpu.tensors import Convolution, Pool, Window
+from relayx.backends.cpu.views import View, constant, divide
+from relayx.compat import tir
+
+_MOST_PIXELS = 8
+
+
+@dataclass(frozen=True)
+class _Steps:
+    #: From channel and lanes to the first value of the totals.
+    start: Callable[[Any, int], Any]
+    #: From tap, channel and lanes to a function that adds a value to a total.
+    tap: Callable[[Any, Any, int], Callable[[Any, Any], Any]]
+
+
+def is_depthwise(image: View, weights: View) -> bool:
+    return weights.shape[-2] == 1 and weights.shape[-1] == image.shape[-1] > 1 and weights.shape[-3] <= Window.WIDEST
+
+
+def emit_pool(e: Emitter, kernel: Kernel, tensor: Pool) -> None:
+    accumulator = Accumulator(e, tensor.kind, tensor.dtype)
+    steps = _Steps(lambda _, lanes: accumulator.start(lanes), lambda *_: accumulator.combine)
+    _emit(e, kernel, tensor.operands[0], tensor.window, steps)
+
+
+def emit_depthwise(e: Emitter, kernel: Kernel, tensor: Convolution) -> None:
+    image, weights = tensor.operands
+    table = weights.merge(len(weights.axes) - 1, 1)
+    table = constant(table.array()) if table.is_constant else table
+    bias = None if tensor.bias is None else constant(tensor.bias).base
+
+    def start(channel: Any, lanes: int) -> Any:
+        return splat(0, "float32", lanes) if bias is None else e.memory(bias).load(channel, lanes)
+
+    def tap(index: Any, channel: Any, lanes: int) -> Callable[[Any, Any], Any]:
+        weight = e.let(e.memory(table.base).load(table.at(index, channel), lanes, table.stride(1) or 0))
+        return lambda total, value: value * weight + total
+
+    _emit(e, kernel, image, tensor.window, _Steps(start, tap))
+
+
+def _emit(e: Emitter, kernel: Kernel, image: View, window: Window, steps: _Steps) -> None:
+    *outer, length = window.output
+    pixels = math.ceil(length / math.ceil(length / _MOST_PIXELS))
+    runs = [(first, min(pixels, length - first)) for first in range(0, length, pixels)]
+
+    def taps(run: tuple[int, int]) -> list[list[int]]:
+        """For each tap, the pixels of the run for which it is inside the image."""
+        step, dilation, origin = (
+            window.strides[-1],
+            window.dilation[-1],
+            run[0] * window.strides[-1] - window.before[-1],
+        )
+        return [
+            [pixel for pixel in range(run[1]) if 0 <= origin + pixel * step + tap * dilation < image.shape[-2]]
+            for tap in range(window.size[-1])
+        ]
+
+    work = kernel.size * math.prod(window.size)
+    with e.loop(image.shape[0] * math.prod(outer), work=work) as row:
+        item, indices = row, []
+        for extent in reversed(outer):
+            item, index = divide(item, extent)
+            indices.insert(0, e.let(index))
+        for (count, inside), alike in itertools.groupby(runs, key=lambda run: (run[1], taps(run))):
+            firsts = [first for first, _ in alike]
+            with e.loop(len(firsts)) as run:
+                first = e.let(firsts[0] + run * pixels)
+                for channel, lanes in e.spans(image.shape[-1], e.machine.lanes):
+                    with e.local(count * lanes, image.dtype) as totals:
+                        value = e.let(steps.start(channel, lanes))
+                        for pixel in range(count):
+                            totals.store(pixel * lanes, value)
+                        with ExitStack() as loops:
+                            offset, tap = _window_rows(e, loops, image, window, indices)
+                            column = first * window.strides[-1] - window.before[-1]
+                            offset = e.let(offset + image.at(item) + column * (image.stride(-2) or 0) + channel)
+                            loaded: dict[int, Any] = {}
+                            for index, seeing in enumerate(inside):
+                                add = steps.tap(tap * window.size[-1] + index, channel, lanes)
+                                for pixel in seeing:
+                                    at = pixel * window.strides[-1] + index * window.dilation[-1]
+                                    if at not in loaded:
+                                        address = offset + at * (image.stride(-2) or 0)
+                                        loaded[at] = e.let(e.memory(image.base).load(address, lanes))
+                                    totals.store(pixel * lanes, add(totals.load(pixel * lanes, lanes), loaded[at]))
+                        epilogue = Epilogue(e, kernel)
+                        for pixel in range(count):
+                            epilogue(
+                                row * length + first + pixel,
+                                channel,
+                                lanes,
+                                totals.load(pixel * lanes, lanes),
+                            )
+
+
+def _window_rows(e: Emitter, loops: ExitStack, image: View, window: Window, indices: list[Any]) -> tuple[Any, Any]:
+    """Open a loop over the taps inside the image for each axis but the last. Returns their offset and number."""
+    offset: Any = 0
+    number: Any = 0
+    for axis, index in enumerate(indices):
+        size, dilation, extent = window.size[axis], window.dilation[axis], image.shape[axis + 1]
+        origin = e.let(tir.IntImm("int32", -window.before[axis]) + index * window.strides[axis])
+        first = e.let(divide(tir.max(dilation - 1 - origin, 0), dilation)[0])
+        last = tir.min(divide(tir.max(extent + dilation - 1 - origin, 0), dilation)[0], size)
+        tap = first + loops.enter_context(e.loop(last - first))
+        offset, number = (
+            offset + (origin + tap * dilation) * (image.stride(axis + 1) or 0),
+            number * size + tap,
+        )
+    return offset, number

@@ -1,0 +1,170 @@
+"""Elementwise ops. A constant scale or shift of a product's channels goes into its weights and bias."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from relayx.backends.cpu import functions
+from relayx.backends.cpu.functions import like, truth
+from relayx.backends.cpu.ops.table import ANY, FLOAT, NUMBER, is_known, lowers
+from relayx.backends.cpu.tensors import Product, elementwise, reshape
+from relayx.backends.cpu.views import View, constant
+from relayx.compat import tir
+from relayx.graph.view import Node
+
+
+def add(x: View, y: View) -> View:
+    return _folded(x, y, _shift) or _folded(y, x, _shift) or elementwise(functions.COMBINE["sum"], x, y)
+
+
+def multiply(x: View, y: View) -> View:
+    return _folded(x, y, _scale) or _folded(y, x, _scale) or elementwise(functions.COMBINE["prod"], x, y)
+
+
+def subtract(x: View, y: View) -> View:
+    return elementwise(lambda _, a, b: tir.Sub(a, b), x, y)
+
+
+def divide(x: View, y: View) -> View:
+    with np.errstate(all="ignore"):
+        folded = _folded(x, y, lambda product, divisor: _scale(product, 1 / divisor))
+    return folded or elementwise(lambda _, a, b: tir.Div(a, b), x, y)
+
+
+def along(values: View, axis: int, rank: int) -> View:
+    """A vector that broadcasts along one axis of a tensor."""
+    return reshape(values, [values.size] + [1] * (rank - 1 - axis % rank))
+
+
+def _shift(product: Product, amounts: np.ndarray) -> Product:
+    return replace(product, bias=(amounts if product.bias is None else product.bias + amounts).astype(np.float32))
+
+
+def _scale(product: Product, factors: np.ndarray) -> Product | None:
+    """(x W + b) s  ==  x (W s) + b s, unless W s leaves the range in which float32 is exact enough."""
+    data, weights = product.operands
+    size = np.abs(factors)
+    if not weights.is_constant or not np.all((size == 0) | ((size > 1e-12) & (size < 1e12))):
+        return None
+    factors = factors.astype(np.float32)
+    if not np.abs(array := weights.array()).max() < 1e20:
+        return None
+    bias = None if product.bias is None else product.bias * factors
+    return replace(product, operands=(data, constant(array * factors)), bias=bias)
+
+
+def _folded(x: View, y: View, change: Callable[[Product, np.ndarray], Product | None]) -> View | None:
+    product = x.base
+    if not (isinstance(product, Product) and not product.is_shared and y.is_constant):
+        return None
+    order = x.memory_order()
+    if np.broadcast_shapes(x.shape, y.shape) != x.shape or not x.transpose(order).is_whole:
+        return None
+    channels = product.operands[1].shape[-1]
+    table = y.broadcast(x.shape).transpose(order).reshape((x.size // channels, channels))
+    if table is None or table.stride(0) != 0:
+        return None
+    changed = change(product, replace(table, axes=table.axes[1:]).array().astype(np.float64))
+    return changed and replace(x, base=changed)
+
+
+@lowers("add", dtypes=NUMBER)
+def _add(node: Node, x: View, y: View) -> View:
+    return add(x, along(y, node.attrs["axis"], len(x.shape)) if "axis" in node.attrs else y)
+
+
+lowers("multiply", dtypes=NUMBER)(lambda _, x, y: multiply(x, y))
+lowers("subtract", dtypes=NUMBER)(lambda _, x, y: subtract(x, y))
+lowers("divide")(lambda _, x, y: divide(x, y))
+
+
+def _plain(name: str, function: Callable[..., Any], dtypes: tuple[str, ...] = FLOAT, is_costly: bool = False) -> None:
+    lowers(name, dtypes=dtypes)(
+        lambda node, *views: elementwise(function, *views, dtype=node.dtype, is_costly=is_costly)
+    )
+
+
+def _comparison(compare: Any) -> Callable[..., Any]:
+    return lambda _, a, b: truth(compare(a, b))
+
+
+def _logical(combine: Any) -> Callable[..., Any]:
+    return lambda _, *values: truth(combine(*(tir.Not(tir.EQ(value, like(value, 0))) for value in values)))
+
+
+def _library(function: Any) -> Callable[..., Any]:
+    return lambda _, x: function(x)
+
+
+_plain("maximum", functions.COMBINE["max"], NUMBER)
+_plain("minimum", functions.COMBINE["min"], NUMBER)
+_plain("negative", lambda _, x: tir.Mul(x, like(x, -1)), NUMBER)
+_plain("abs", functions.absolute, NUMBER)
+_plain("square", lambda _, x: tir.Mul(x, x), NUMBER)
+_plain("nn.relu", lambda e, x: functions.at_least(e, x, 0), NUMBER)
+_plain("rsqrt", lambda _, x: like(x, 1) / tir.sqrt(x))
+_plain("where", functions.where, ANY)
+_plain("isnan", lambda _, x: truth(tir.Not(tir.EQ(x, x))), ("float32", "bool"))
+_plain("nn.silu", lambda e, x: x * functions.sigmoid(e, x), is_costly=True)
+for _name in ("exp", "erf", "tanh", "sigmoid", "nn.gelu", "nn.gelu_tanh"):
+    _plain(_name, getattr(functions, _name.removeprefix("nn.")), is_costly=True)
+for _name in ("sqrt", "floor", "ceil", "log", "sin", "cos"):
+    _plain(_name, _library(getattr(tir, _name)), is_costly=_name in ("log", "sin", "cos"))
+for _name, _compare in {
+    "equal": tir.EQ,
+    "not_equal": lambda a, b: tir.Not(tir.EQ(a, b)),
+    "less": tir.LT,
+    "less_equal": tir.LE,
+    "greater": tir.GT,
+    "greater_equal": tir.GE,
+}.items():
+    _plain(_name, _comparison(_compare), ANY)
+for _name, _combine in {"logical_and": tir.And, "logical_or": tir.Or, "logical_not": tir.Not}.items():
+    _plain(_name, _logical(_combine), ("bool",))
+
+
+@lowers("cast", dtypes=ANY)
+def _cast(node: Node, x: View) -> View:
+    return x if x.dtype == node.dtype else elementwise(functions.cast(node.dtype), x, dtype=node.dtype)
+
+
+@lowers("power")
+def _power(_: Node, x: View, y: View) -> View:
+    exponent = y.array().item() if y.is_constant and y.size == 1 else None
+    if exponent == 2:
+        return elementwise(lambda _, a, _b: a * a, x, y)
+    if exponent == 3:
+        return elementwise(lambda _, a, _b: a * a * a, x, y)
+    return elementwise(lambda _, a, b: tir.power(a, b), x, y, is_costly=True)
+
+
+@lowers(
+    "clip",
+    unless=lambda node: None if is_known((node.attrs["a_min"], node.attrs["a_max"])) else "a bound is symbolic",
+)
+def _clip(node: Node, x: View) -> View:
+    with np.errstate(over="ignore"):
+        low, high = (float(np.float32(node.attrs[key])) for key in ("a_min", "a_max"))
+    # As in TVM, the lower bound wins if the two cross.
+    return elementwise(lambda e, a: functions.at_least(e, functions.at_most(e, a, high), low), x)
+
+
+def _leaky(_: Any, x: Any, slope: Any) -> Any:
+    return tir.Select(tir.GT(x, like(x, 0)), x, x * slope)
+
+
+@lowers("nn.leaky_relu")
+def _leaky_relu(node: Node, x: View) -> View:
+    return elementwise(_leaky, x, constant(node.attrs["alpha"], "float32"))
+
+
+@lowers("nn.prelu", unless=lambda node: None if len(node.inputs[1].shape) == 1 else "the slope is not a vector")
+def _prelu(node: Node, x: View, slope: View) -> View:
+    return elementwise(_leaky, x, along(slope, node.attrs["axis"], len(x.shape)))
+
+
+@lowers("nn.dropout")
+def _dropout(_: Node, x: View) -> list[View]:
+    return [x, constant(1, x.dtype).broadcast(x.shape)]

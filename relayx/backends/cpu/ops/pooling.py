@@ -1,0 +1,76 @@
+"""Pooling in one, two and three dimensions."""
+
+import functools
+import math
+
+import numpy as np
+
+from relayx.backends.cpu import functions, tensors
+from relayx.backends.cpu.ops import layouts
+from relayx.backends.cpu.ops.arithmetic import divide
+from relayx.backends.cpu.ops.table import lowers
+from relayx.backends.cpu.tensors import Pool, Window
+from relayx.backends.cpu.views import View, constant
+from relayx.graph.view import Node
+
+_NAMES = [f"{kind}_pool{rank}d" for kind in ("max", "avg") for rank in (1, 2, 3)]
+
+
+def _odd_pool(node: Node) -> str | None:
+    attrs = node.attrs
+    if attrs["out_layout"] != attrs["layout"]:
+        return "it changes the layout"
+    if "pool_size" in attrs and (attrs["pool_size"][-1] > Window.WIDEST or min(attrs["padding"]) < 0):
+        return f"its window is wider than {Window.WIDEST}, or its padding negative"
+    return layouts.odd_layout(node)
+
+
+@lowers(*(f"nn.{name}" for name in _NAMES), unless=_odd_pool)
+def _pool(node: Node, x: View) -> View:
+    attrs, order = node.attrs, layouts.order(node.attrs["layout"], "N", "C")
+    image, shape = tensors.dense_last(x.transpose(order)), [node.shape[axis] for axis in order]
+    rank = len(shape) - 2
+    window = layouts.window(node, attrs["pool_size"] * (rank // len(attrs["pool_size"])), shape[1:-1])
+    result = Pool(math.prod(shape), "float32", (image,), "max" if "max" in node.op else "sum", window).view(shape)
+    if "avg" in node.op:
+        counts = []
+        for axis, extent in enumerate(image.shape[1:-1]):
+            before, after = (attrs["padding"][i] for i in (axis, axis + rank))
+            low, high = (-before, extent + after) if attrs["count_include_pad"] else (0, extent)
+            starts = np.arange(window.output[axis]) * window.strides[axis] - before
+            taps = starts[:, None] + np.arange(window.size[axis]) * window.dilation[axis]
+            counts.append(((taps >= low) & (taps < high)).sum(1))
+        count = np.maximum(functools.reduce(np.multiply.outer, counts), 1)
+        result = divide(result, constant(count[..., None], "float32"))
+    return result.untranspose(order)
+
+
+@lowers(
+    *(f"nn.adaptive_{name}" for name in _NAMES),
+    "nn.global_avg_pool2d",
+    "nn.global_max_pool2d",
+    unless=_odd_pool,
+)
+def _adaptive_pool(node: Node, x: View) -> View:
+    """Each spatial axis is split into windows, by a view if they are even and by a gather if not."""
+    kind = "max" if "max" in node.op else "sum"
+    counts = np.ones([1] * len(x.shape), np.float32)
+    inner = []
+    spatial = sorted(layouts.order(node.attrs["layout"], "", ""))
+    for done, original in enumerate(spatial):
+        axis, wanted = original + done, node.shape[original]
+        extent = x.shape[axis]
+        starts, stops = np.arange(wanted) * extent // wanted, -(np.arange(1, wanted + 1) * -extent // wanted)
+        taps = starts[:, None] + np.arange((stops - starts).max())
+        if extent % wanted == 0:
+            x = tensors.reshape(x, [*x.shape[:axis], *taps.shape, *x.shape[axis + 1 :]])
+        else:
+            x = tensors.gather(x, axis, constant(np.minimum(taps, stops[:, None] - 1), "int32"))
+            if kind == "sum":
+                inside = (taps < stops[:, None]).reshape(taps.shape + (1,) * (len(x.shape) - axis - 2))
+                x = tensors.elementwise(functions.where, constant(inside), x, constant(0, "float32"), dtype="float32")
+        sizes = (stops - starts)[: 1 if extent % wanted == 0 else None]
+        counts = counts * sizes.reshape([-1] + [1] * (len(node.shape) - original - 1))
+        inner.append(axis + 1)
+    result = tensors.reshape(tensors.reduce(kind, x, inner), node.shape)
+    return result if kind == "max" else divide(result, constant(counts, "float32"))

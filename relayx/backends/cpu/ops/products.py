@@ -1,0 +1,137 @@
+"""Matrix products and convolutions."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from relayx.backends.cpu import tensors
+from relayx.backends.cpu.ops import layouts
+from relayx.backends.cpu.ops.table import lowers
+from relayx.backends.cpu.tensors import Convolution, Matmul, Window
+from relayx.backends.cpu.views import View, constant
+from relayx.graph.view import Node
+
+#: An image with no more channels than this is read in whatever layout it has.
+_FEW_CHANNELS = 4
+
+
+@lowers("matmul")
+def _matmul(node: Node, left: View, right: View) -> View:
+    def matrix(view: View, transposed: bool, is_left: bool) -> View:
+        if len(view.axes) == 1:
+            return replace(view, axes=((), *view.axes) if is_left else (*view.axes, ()))
+        return replace(view, axes=(*view.axes[:-2], view.axes[-1], view.axes[-2])) if transposed else view
+
+    left, right = (
+        matrix(left, node.attrs["transpose_a"], True),
+        matrix(right, node.attrs["transpose_b"], False),
+    )
+    batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    left, right = left.broadcast(batch + left.shape[-2:]), right.broadcast(batch + right.shape[-2:])
+    if any(stride for axis in right.axes[:-2] for _, stride in axis):
+        left, right = left.merge(len(batch), 1, 1), right.merge(len(batch), 1, 1)
+    else:
+        left, right = left.merge(0, len(batch) + 1, 1), replace(right, axes=((), *right.axes[-2:]))
+    if left.axes[2] and left.axes[2][-1][1] != 1 and left.shape[1] > 1:
+        left = tensors.copy(left)
+    if not right.is_constant and right.stride(2) is None:
+        right = tensors.copy(right)
+    return Matmul(math.prod(node.shape), "float32", (left, right), None).view(node.shape)
+
+
+def _convolve(node: Node, image: View, weights: View, window: Window) -> View:
+    """`image` is channels-last, and `weights` is (*window, channels of a group, output channels)."""
+    is_stem = image.shape[-1] <= _FEW_CHANNELS and weights.shape[-2] == image.shape[-1]
+    if not (is_stem and all(len(axis) < 2 for axis in image.axes)):
+        image = tensors.dense_last(image)
+    if not weights.is_constant:
+        weights = tensors.copy(weights)
+    shape = (image.shape[0], *window.output, weights.shape[-1])
+    result = Convolution(math.prod(shape), "float32", (image, weights), None, window).view(shape)
+    return result.untranspose(layouts.order(node.attrs["out_layout"], "N", "C"))
+
+
+def _output_extents(node: Node) -> list[int]:
+    return [node.shape[axis] for axis in layouts.order(node.attrs["out_layout"], "", "")]
+
+
+def _odd_convolution(node: Node) -> str | None:
+    attrs = node.attrs
+    if odd := layouts.odd_layout(node):
+        return odd
+    if min(attrs["padding"]) < 0:
+        return "its padding is negative"
+    channels = node.inputs[0].shape[attrs["data_layout"].index("C")]
+    inputs = node.inputs[1].shape[attrs["kernel_layout"].index("I")]
+    is_regular = inputs == channels if node.op.endswith("transpose") else inputs * attrs["groups"] == channels
+    return None if is_regular or _is_relay_depthwise(node) else "its weights do not fit its groups"
+
+
+def _is_relay_depthwise(node: Node) -> bool:
+    """Relay also takes depthwise weights as (channels, multiplier) where it says (O, I)."""
+    layout, shape = node.attrs["kernel_layout"], node.inputs[1].shape
+    channels = node.inputs[0].shape[node.attrs["data_layout"].index("C")]
+    return node.op == "nn.conv2d" and node.attrs["groups"] == channels == shape[layout.index("O")] > 1
+
+
+@lowers("nn.conv1d", "nn.conv2d", "nn.conv3d", unless=_odd_convolution)
+def _convolution(node: Node, x: View, w: View) -> View:
+    attrs = node.attrs
+    weights = w.transpose(layouts.order(attrs["kernel_layout"], "", "IO"))
+    *size, inputs, outputs = weights.shape
+    if _is_relay_depthwise(node):
+        weights = tensors.reshape(
+            w.transpose(layouts.order(attrs["kernel_layout"], "", "OI")), [*size, 1, inputs * outputs]
+        )
+    image = x.transpose(layouts.order(attrs["data_layout"], "N", "C"))
+    return _convolve(node, image, weights, layouts.window(node, size, _output_extents(node)))
+
+
+def _odd_transposed(node: Node) -> str | None:
+    # Relay's one-dimensional op calls its weights OIW, but reads them as IOW.
+    is_mislabelled = node.native_op == "nn.conv1d_transpose" and node.attrs["kernel_layout"] != "IOW"
+    return "its kernel layout is not IOW" if is_mislabelled else _odd_convolution(node)
+
+
+@lowers("nn.conv1d_transpose", "nn.conv2d_transpose", "nn.conv3d_transpose", unless=_odd_transposed)
+def _transposed_convolution(node: Node, x: View, w: View) -> View:
+    """The outputs at each phase of the stride are a plain convolution, with the taps that reach them."""
+    attrs, groups, extents = node.attrs, node.attrs["groups"], _output_extents(node)
+    image = tensors.dense_last(x.transpose(layouts.order(attrs["data_layout"], "N", "C")))
+    weights = w.transpose(layouts.order(attrs["kernel_layout"], "", "IO"))
+    *size, inputs, outputs = weights.shape
+    rank = len(size)
+    grouped = tensors.reshape(weights, [*size, groups, inputs // groups, outputs])
+    weights = tensors.copy(grouped.transpose([*range(rank), rank + 1, rank, rank + 2]).merge(*[1] * (rank + 1), 2))
+    to_channels_last = layouts.order(attrs["out_layout"], "N", "C")
+    shape = (image.shape[0], *extents, outputs * groups)
+    pieces = []
+    for phase in np.ndindex(*(min(stride, n) for stride, n in zip(attrs["strides"], extents, strict=True))):
+        part, axes, place = weights, [], []
+        for axis, first in enumerate(phase):
+            stride, dilation, shift = (
+                attrs["strides"][axis],
+                attrs["dilation"][axis],
+                first + attrs["padding"][axis],
+            )
+            taps = [tap for tap in reversed(range(size[axis])) if (shift - tap * dilation) % stride == 0]
+            step = stride // math.gcd(stride, dilation)
+            place.append(range(first, extents[axis], stride))
+            if taps:
+                part = tensors.sliced(part, axis, range(taps[0], -1, -step))
+                axes.append(
+                    (
+                        len(taps),
+                        1,
+                        step * dilation // stride,
+                        (taps[0] * dilation - shift) // stride,
+                        len(place[-1]),
+                    )
+                )
+        if len(axes) < rank:
+            value = constant(0, "float32")
+        else:
+            value = _convolve(node, image, part, Window(*zip(*axes, strict=True))).transpose(to_channels_last)
+        pieces.append((value, [range(shape[0]), *place, range(shape[-1])]))
+    return tensors.assemble(shape, pieces, range(len(shape)), "float32").untranspose(to_channels_last)

@@ -1,0 +1,53 @@
+"""The table of supported ops: for each, when it is taken and what it is lowered to."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from relayx.graph.forms import Match
+from relayx.graph.view import Node
+
+FLOAT = ("float32",)
+NUMBER = (*FLOAT, "int32", "int64")
+ANY = (*NUMBER, "bool", "int8", "uint8", "int16", "float64")
+
+#: Kernels index with 32 bits, and a padded or packed copy is larger than its tensor.
+_MOST_ELEMENTS = 1 << 29
+
+_Lower = TypeVar("_Lower", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Op:
+    #: From the node and its inputs' views to a view, or a list of them.
+    lower: Callable[..., Any]
+    dtypes: tuple[str, ...]
+    objection: Callable[[Node], str | None] | None
+
+    def check(self, match: Match) -> str | None:
+        node = match.root
+        for tensor in (kind for item in (node, *node.inputs) for kind in item.type.tensors()):
+            if tensor.dtype not in self.dtypes:
+                return f"{node.op} is not supported for {tensor.dtype}"
+            if not 0 < math.prod(tensor.shape or ()) < _MOST_ELEMENTS:
+                return f"a tensor of shape {tensor.shape} is empty or too large"
+        return self.objection and self.objection(node)
+
+
+OPS: dict[str, Op] = {}
+
+
+def lowers(
+    *names: str, dtypes: tuple[str, ...] = FLOAT, unless: Callable[[Node], str | None] | None = None
+) -> Callable[[_Lower], _Lower]:
+    def register(lower: _Lower) -> _Lower:
+        OPS.update(dict.fromkeys(names, Op(lower, dtypes, unless)))
+        return lower
+
+    return register
+
+
+def is_known(value: Any) -> bool:
+    """Whether an attribute is made of numbers, rather than symbolic expressions."""
+    return all(map(is_known, value)) if isinstance(value, tuple) else isinstance(value, int | float)

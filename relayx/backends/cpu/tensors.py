@@ -1,0 +1,191 @@
+"""The few primitives that every op is lowered to, and constructors that keep data in the order it is in.
+
+A result is laid out like its main operand. Convolutions produce channels-last tensors, so everything
+between two of them stays channels-last without any pass that thinks about layouts.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import numpy as np
+
+from relayx.backends.cpu.views import Tensor, View, constant
+
+
+@dataclass(eq=False)
+class Input(Tensor):
+    position: int
+
+
+@dataclass(eq=False)
+class Map(Tensor):
+    """`function` of the operands' elements. It takes the emitter, then TIR values of any number of lanes."""
+
+    function: Callable[..., Any]
+    #: Whether a result is worth storing rather than computing twice.
+    is_costly: bool = False
+
+
+@dataclass(eq=False)
+class Reduce(Tensor):
+    """Combines the last axis of its operand, which is (kept, reduced) or (kept, kept, reduced)."""
+
+    kind: str
+
+    @property
+    def is_along_rows(self) -> bool:
+        return len(self.operands[0].axes) == 2
+
+
+@dataclass(eq=False)
+class Product(Tensor):
+    """Linear in its second operand, the weights, whose last axis runs over the output's channels."""
+
+    bias: np.ndarray | None
+    #: Whether several ops read it, so that none may change its weights.
+    is_shared: bool = field(default=False, init=False)
+
+
+@dataclass(eq=False)
+class Matmul(Product):
+    """(batch, rows, depth) by (batch, depth, columns)."""
+
+
+@dataclass(frozen=True)
+class Window:
+    """How a window moves over the spatial axes. `before` is the padding at the start of each."""
+
+    #: Pools and depthwise convolutions unroll the taps along the last axis, so they take no more than this.
+    WIDEST: ClassVar[int] = 64
+
+    size: tuple[int, ...]
+    strides: tuple[int, ...]
+    dilation: tuple[int, ...]
+    before: tuple[int, ...]
+    output: tuple[int, ...]
+
+
+@dataclass(eq=False)
+class Convolution(Product):
+    """(batch, *spatial, channels) by (*window, channels of a group, output channels)."""
+
+    window: Window
+
+
+@dataclass(eq=False)
+class Pool(Tensor):
+    """The "max" or "sum" of each window of (batch, *spatial, channels). Padding counts for nothing."""
+
+    kind: str
+    window: Window
+
+
+@dataclass(eq=False)
+class Gather(Tensor):
+    """(outer, extent, inner) at (indices,), which are clamped, wrapped or checked."""
+
+    mode: str
+
+
+@dataclass(eq=False)
+class Assemble(Tensor):
+    """Each operand is copied to its place: one range along each axis."""
+
+    shape: tuple[int, ...]
+    places: tuple[tuple[range, ...], ...]
+
+
+def elementwise(function: Callable[..., Any], *operands: View, dtype: str = "", is_costly: bool = False) -> View:
+    shape = np.broadcast_shapes(*(operand.shape for operand in operands))
+    views = [operand.broadcast(shape) for operand in operands]
+    full = [view for view in views if not view.is_constant and all(stride for _, stride in view.flat)]
+    order = max(full, key=lambda view: view.base.order).memory_order() if full else list(range(len(shape)))
+    arranged = tuple(view.transpose(order) for view in views)
+    tensor = Map(math.prod(shape), dtype or operands[0].dtype, arranged, function, is_costly)
+    return tensor.view(arranged[0].shape).untranspose(order)
+
+
+def identity(_: Any, value: Any) -> Any:
+    return value
+
+
+def copy(view: View) -> View:
+    """The same values, stored contiguously."""
+    if view.is_constant:
+        return constant(view.array())
+    return Map(view.size, view.dtype, (view,), identity).view(view.shape)
+
+
+def reshape(view: View, shape: Sequence[int]) -> View:
+    return view.reshape(shape) or copy(view).base.view(shape)
+
+
+def sliced(view: View, axis: int, indices: range) -> View:
+    return view.slice(axis, indices) or sliced(copy(view), axis, indices)
+
+
+def dense_last(view: View) -> View:
+    """A view whose axes each have one stride, and whose last is contiguous."""
+    is_fit = all(len(axis) < 2 for axis in view.axes) and (view.shape[-1] == 1 or view.stride(-1) == 1)
+    return view if is_fit else copy(view)
+
+
+def reduce(kind: str, view: View, axes: Sequence[int]) -> View:
+    """The reduced axes stay, with extent one."""
+    shape, order = view.shape, view.memory_order()
+    kept = [axis for axis in order if axis not in axes]
+    reduced = [axis for axis in order if axis in axes]
+    if math.prod(shape[axis] for axis in reduced) == 1:
+        return view
+    arranged = view.transpose(kept + reduced)
+    operand = arranged.merge(len(kept), len(reduced))
+    if order[-1] not in axes:
+        *outer, last = operand.axes[0]
+        operand = View(view.base, view.offset, (tuple(outer), (last,), operand.axes[1]))
+    elif operand.stride(1) is None:
+        operand = copy(operand)
+    result = Reduce(math.prod(shape[axis] for axis in kept), view.dtype, (operand,), kind)
+    return result.view([shape[axis] for axis in kept] + [1] * len(reduced)).untranspose(kept + reduced)
+
+
+def gather(view: View, axis: int, indices: View, mode: str = "clip") -> View:
+    """Like `numpy.take`."""
+    order = view.memory_order()
+    at, rank = order.index(axis), len(indices.axes)
+    table = view.transpose(order).merge(at, 1, len(order) - at - 1)
+    table = table if table.stride(1) is not None and table.stride(2) is not None else copy(table)
+    shape = [view.shape[i] for i in order]
+    shape[at : at + 1] = indices.shape
+    result = Gather(math.prod(shape), view.dtype, (table, indices.merge(rank)), mode).view(shape)
+    shifted = [[i] if i < axis else range(axis, axis + rank) if i == axis else [i + rank - 1] for i in order]
+    return result.untranspose([i for group in shifted for i in group])
+
+
+def assemble(
+    shape: Sequence[int], pieces: Sequence[tuple[View, Sequence[range]]], order: Sequence[int], dtype: str
+) -> View:
+    """A tensor made of pieces that cover it, with its axes stored in `order`."""
+    arranged = tuple(shape[i] for i in order)
+    pieces = [(view, place) for view, place in pieces if all(place)]
+    operands = tuple(view.broadcast([len(span) for span in place]).transpose(order) for view, place in pieces)
+    places = tuple(tuple(place[i] for i in order) for _, place in pieces)
+    return Assemble(math.prod(shape), dtype, operands, arranged, places).view(arranged).untranspose(order)
+
+
+def pad(view: View, widths: Sequence[tuple[int, int]], value: View) -> View:
+    """A negative width crops."""
+    for axis, (before, after) in enumerate(widths):
+        view = sliced(view, axis, range(max(-before, 0), view.shape[axis] - max(-after, 0)))
+    inside = [range(max(before, 0), max(before, 0) + n) for n, (before, _) in zip(view.shape, widths, strict=True)]
+    shape = [span.stop + max(after, 0) for span, (_, after) in zip(inside, widths, strict=True)]
+    if tuple(shape) == view.shape:
+        return view
+    pieces: list[tuple[View, Sequence[range]]] = [(view, inside)]
+    for axis, span in enumerate(inside):
+        for border in (range(span.start), range(span.stop, shape[axis])):
+            pieces.append((value, [*inside[:axis], border, *map(range, shape[axis + 1 :])]))
+    return assemble(shape, pieces, view.memory_order(), view.dtype)
