@@ -1,0 +1,129 @@
+"""The file that a model is saved in. docs/saved-models.md describes the format."""
+
+import json
+import math
+import os
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tvm
+
+from relayx import compat, dialects, files, targets, weights
+from relayx.dialects.base import Executable
+from relayx.errors import Error, summary
+from relayx.signature import Port
+
+FORMAT_VERSION = 1
+_MANIFEST = "relayx.json"
+_SOURCES = "sources.json"
+_LIBRARY = "model.so"
+_CHUNK = 1 << 20
+_AGAIN = "compile the model again"
+
+
+@dataclass(frozen=True)
+class Manifest:
+    generation: str
+    tvm_version: str
+    architecture: str
+    cpu_features: list[str]
+    inputs: list[Port]
+    outputs: list[Port]
+
+
+def write(
+    path: str | os.PathLike[str],
+    manifest: Manifest,
+    executable: Executable,
+    arrays: Sequence[np.ndarray],
+    sources: Mapping[str, str],
+) -> None:
+    fields = {"format_version": FORMAT_VERSION, **asdict(manifest)}
+    fields["weights"] = [{"shape": array.shape, "dtype": str(array.dtype)} for array in arrays]
+    with files.replacing(path) as file, tempfile.TemporaryDirectory(prefix="relayx-") as folder:
+        executable.export(Path(folder, _LIBRARY))
+        with zipfile.ZipFile(file, "w") as archive:
+            archive.writestr(_MANIFEST, json.dumps(fields, indent=1))
+            archive.writestr(_SOURCES, json.dumps(dict(sources)), zipfile.ZIP_DEFLATED, 1)
+            archive.write(Path(folder, _LIBRARY), _LIBRARY)
+            for index, array in enumerate(arrays):
+                with archive.open(f"weights/{index}", "w", force_zip64=True) as member:
+                    member.write(array.reshape(-1).view(np.uint8).data)
+
+
+def read(path: str | os.PathLike[str]) -> tuple[Manifest, Executable, list[np.ndarray], bytes]:
+    """The manifest, the executable, its weights, and the sources as compressed JSON."""
+    name = os.fspath(path)
+    with tempfile.TemporaryDirectory(prefix="relayx-") as folder:
+        try:
+            with zipfile.ZipFile(name) as archive:
+                fields = json.loads(archive.read(_MANIFEST))
+                manifest = _manifest(name, fields)
+                arrays = [_weights(archive, index, **kind) for index, kind in enumerate(fields["weights"])]
+                sources = zlib.compress(archive.read(_SOURCES), 1)
+                archive.extract(_LIBRARY, folder)
+        except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
+            raise Error(f"cannot read {name!r}: {error.strerror}; give the file that Model.save wrote") from None
+        except Error:
+            raise
+        except Exception as error:
+            raise Error(f"{name!r} is damaged, or is no saved relayx model ({summary(error)}); {_AGAIN}") from None
+        try:
+            return manifest, dialects.installed().load(Path(folder, _LIBRARY)), arrays, sources
+        except Exception as error:
+            raise Error(
+                f"TVM {tvm.__version__} cannot load {name!r}, which was compiled with TVM {manifest.tvm_version} "
+                f"({summary(error)}); {_AGAIN}"
+            ) from None
+
+
+def _weights(archive: zipfile.ZipFile, index: int, shape: list[int], dtype: str) -> np.ndarray:
+    member = archive.getinfo(f"weights/{index}")
+    if member.file_size != math.prod(shape) * np.dtype(dtype).itemsize:
+        raise ValueError("its weights have the wrong size")
+    array = weights.allocate(shape, dtype)
+    data = array.reshape(-1).view(np.uint8)
+    with archive.open(member) as file:
+        for start in range(0, data.size, _CHUNK):
+            data[start : start + _CHUNK] = np.frombuffer(file.read(_CHUNK), np.uint8)
+    return array
+
+
+def check_runnable(manifest: Manifest, subject: str) -> None:
+    """Code for another CPU would end the process with an illegal instruction."""
+    if manifest.architecture != targets.architecture():
+        raise Error(
+            f"{subject} was compiled for {manifest.architecture}, and this machine is {targets.architecture()}; "
+            "run it there, or compile it for this machine"
+        )
+    if lacking := sorted(set(manifest.cpu_features) - targets.host_features()):
+        raise Error(
+            f"{subject} needs CPU features that this machine lacks ({', '.join(lacking)}); "
+            "compile it here, or with a `target` that both machines support"
+        )
+
+
+def _manifest(name: str, fields: dict[str, Any]) -> Manifest:
+    if (version := fields["format_version"]) != FORMAT_VERSION:
+        raise Error(f"{name!r} has format version {version}, which this relayx cannot read; upgrade relayx")
+    inputs, outputs = ([_port(**port) for port in fields[side]] for side in ("inputs", "outputs"))
+    manifest = Manifest(
+        fields["generation"], fields["tvm_version"], fields["architecture"], fields["cpu_features"], inputs, outputs
+    )
+    if manifest.generation != compat.GENERATION:
+        raise Error(
+            f"{name!r} was compiled with {manifest.generation.title()} (TVM {manifest.tvm_version}), and this is "
+            f"{compat.GENERATION.title()}; load it where relayx[{manifest.generation}] is installed, or {_AGAIN}"
+        )
+    check_runnable(manifest, repr(name))
+    return manifest
+
+
+def _port(name: str, shape: list[Any] | None, dtype: str | None) -> Port:
+    return Port(name, None if shape is None else tuple(shape), dtype)

@@ -1,0 +1,184 @@
+"""Compile a model in one call, then run, save and load it."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import threading
+import warnings
+import zlib
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+import tvm
+
+from relayx import archive, compat, dialects, frontends, signature, targets, threads, transform, weights
+from relayx.backends import registry
+from relayx.backends.registry import Backends
+from relayx.dialects.attributes import of_function
+from relayx.dialects.base import Executable
+from relayx.dialects.kernels import symbol_of
+from relayx.errors import Error, summary
+from relayx.graph import marks
+from relayx.signature import Port
+
+
+class Model:
+    """A compiled model. `compile` and `Model.load` make one. Several threads may call it; they take turns."""
+
+    def __init__(
+        self,
+        manifest: archive.Manifest,
+        executable: Executable,
+        arrays: Sequence[np.ndarray],
+        sources: Callable[[], dict[str, str]],
+        module: Any = None,
+        unsavable: str | None = None,
+    ) -> None:
+        self._manifest = manifest
+        self._executable = executable
+        self._weights = arrays
+        self._weight_tensors = [compat.shared_tensor(array) for array in arrays]
+        self._sources = sources
+        self._module = module
+        self._unsavable = unsavable
+        self._lock = threading.Lock()
+        self._is_checked = False
+
+    @property
+    def inputs(self) -> tuple[Port, ...]:
+        """The `name`, `shape` and `dtype` of each input, in order."""
+        return tuple(self._manifest.inputs)
+
+    @property
+    def outputs(self) -> tuple[Port, ...]:
+        return tuple(self._manifest.outputs)
+
+    @property
+    def module(self) -> Any:
+        """The partitioned `IRModule`."""
+        if self._module is None:
+            raise Error("a saved model holds machine code, not its IRModule; use the Model that compile returned")
+        return self._module
+
+    def __call__(self, /, *arrays: Any, **named: Any) -> np.ndarray | tuple[np.ndarray, ...]:
+        """Run on NumPy arrays or DLPack tensors. Returns a new array, or a flat tuple if there are several."""
+        bound = signature.bind(self._manifest.inputs, arrays, named)
+        if not self._is_checked:
+            archive.check_runnable(self._manifest, "this model")
+            self._is_checked = True
+        with self._lock:
+            results = threads.run(lambda: self._run(bound))
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def _run(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
+        try:
+            results = self._executable.run([*map(compat.tensor, arrays), *self._weight_tensors])
+            return [tensor.numpy() for tensor in results]
+        except Error:
+            raise
+        except Exception as error:
+            raise Error(f"the model failed on these inputs: {summary(error)}") from error
+
+    def source(self, name: str) -> str:
+        """The generated code of a region, as LLVM IR or as the C that its back end wrote."""
+        sources = self._sources()
+        if name not in sources:
+            raise Error(f"no back end generated code for {name!r}; those with code are: {', '.join(sources) or 'none'}")
+        return sources[name]
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the model as one file. If that fails, what was at `path` stays as it was."""
+        if self._unsavable:
+            raise Error(self._unsavable)
+        with self._lock:
+            archive.write(path, self._manifest, self._executable, self._weights, self._sources())
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Model:
+        """Open a saved model. It holds machine code, so open only files that you would run as a program."""
+        manifest, executable, arrays, sources = archive.read(path)
+        return cls(manifest, executable, arrays, lambda: json.loads(zlib.decompress(sources)))
+
+
+def compile(source: Any, inputs: Any = None, *, target: Any = None, backends: Backends | None = None) -> Model:
+    """Load, simplify, partition, extract, dispatch and build a model.
+
+    Args:
+        source: What `load` takes, including an `IRModule` at any stage.
+        inputs: As for `load`. Fix every dynamic dimension here to get the tuned kernels.
+        target: By default, this CPU with all its features.
+        backends: `Backend` objects or names, in order of preference. By default, "cpu".
+    """
+    resolved = targets.resolve(target)
+    chosen = None if backends is None else registry.resolve(backends)
+    partition = transform.Partition("cpu" if chosen is None else chosen)
+    threads.prepare()
+    mod = frontends.load(source, inputs)
+    if "main" not in mod:
+        raise Error("the module has no function named 'main'; name its entry so, or use relayx.isolate")
+    dialect = dialects.of(mod)
+    mod = dialect.typed(mod)
+    ports = _ports(mod)
+    try:
+        mod = tvm.transform.Sequential([transform.Simplify(), partition, transform.ExtractFunctions()])(mod)
+        dispatched = transform.Dispatch(resolved, backends=chosen)(mod)
+        dispatched, arrays = weights.hoist(dispatched)
+        executable = dialect.link(dispatched, resolved)
+    except Error:
+        raise
+    except Exception as error:
+        raise Error(f"TVM could not build the model: {summary(error)}") from error
+    kernels = _kernels(dispatched)
+    all_targets = [resolved, *(json.loads(attrs[marks.TARGET]) for attrs in kernels.values())]
+    features = sorted(frozenset().union(*map(targets.features, all_targets)))
+    manifest = archive.Manifest(dialect.NAME, tvm.__version__, targets.architecture(resolved), features, *ports)
+    c_sources = {name: attrs.get(marks.C_SOURCE) for name, attrs in kernels.items()}
+    return Model(manifest, executable, arrays, cache(lambda: _sources(executable, c_sources)), mod, _unsavable(kernels))
+
+
+def _ports(mod: Any) -> tuple[list[Port], list[Port]]:
+    graph = dialects.of(mod).read(mod["main"])
+    inputs = [Port(node.native.name, node.type.shape, node.type.dtype) for node in graph.inputs]
+    results = graph.result.type.tensors()
+    if any(node.type == type(node.type)() or node.type.fields is not None for node in graph.inputs):
+        raise Error("a parameter of `main` is not a tensor; pass the fields of a tuple one by one")
+    if dynamic := [node.native.name for node in graph.inputs if not node.type.is_static]:
+        warnings.warn(
+            f"{', '.join(dynamic)}: the shape is dynamic, and such ops get TVM's generic kernels, which are "
+            "many times slower; give the shapes in `inputs`",
+            stacklevel=3,
+        )
+    names = of_function(mod["main"]).get("output_tensor_names", ())
+    names = names if len(set(names)) == len(results) else [f"output{i}" for i in range(len(results))]
+    return inputs, [Port(name, kind.shape, kind.dtype) for name, kind in zip(names, results, strict=True)]
+
+
+def _kernels(dispatched: Any) -> dict[str, dict[str, Any]]:
+    """The attributes of each function that a back end generated code for."""
+    graphs = dialects.of(dispatched).read_module(dispatched)
+    found = [of_function(dispatched[name]) for name in graphs]
+    found += [dict(node.attrs) for graph in graphs.values() for node in graph.walk() if node.op == "function"]
+    return {attrs[marks.NAME]: attrs for attrs in found if marks.DISPATCHED in attrs}
+
+
+def _sources(executable: Executable, c_sources: dict[str, str | None]) -> dict[str, str]:
+    texts = [compat.source_of(item, "ll") for item in executable.libraries() if compat.kind_of(item) == "llvm"]
+    sources = {}
+    for name, c_source in c_sources.items():
+        definition = re.compile(rf"^define .*{re.escape(symbol_of(name))}\(", re.MULTILINE)
+        sources[name] = c_source or next((text for text in texts if definition.search(text)), "")
+    return sources
+
+
+def _unsavable(kernels: dict[str, dict[str, Any]]) -> str | None:
+    for name, attrs in kernels.items():
+        if marks.PYTHON in attrs:
+            return (
+                f"the model cannot be saved: back end {attrs[marks.BACKEND]!r} runs the region {name!r} as a "
+                "Python callable; have its codegen return TIR or C source"
+            )
+    return None

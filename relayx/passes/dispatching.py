@@ -1,0 +1,155 @@
+"""Hand each named function to its back end's code generator."""
+
+import json
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+from relayx import dialects, targets
+from relayx.backends import registry
+from relayx.backends.contract import Backend, Subgraph
+from relayx.dialects import modules
+from relayx.dialects.attributes import of_function
+from relayx.dialects.kernels import Kernel
+from relayx.errors import Error
+from relayx.graph import marks
+from relayx.graph.forms import Match
+from relayx.graph.view import Graph, Node
+from relayx.graph.vocabulary import spellings
+from relayx.partition.claiming import Claimant, Claims
+from relayx.partition.matching import Matcher
+from relayx.partition.naming import composite_name
+from relayx.passes import composites
+from relayx.passes.extraction import extract
+from relayx.passes.generation import generate
+from relayx.passes.inspection import Region, regions
+from relayx.passes.partitioning import claimant
+
+_SETTLED = (marks.DISPATCHED, "Compiler", "Codegen", "Extern")
+
+
+def dispatch(mod: Any, target: Any, backends: Sequence[Backend] | None) -> Any:
+    dialect = dialects.of(mod)
+    mod = dialect.typed(extract(mod))
+    functions, external = {}, {}
+    pending: list[tuple[Region, Backend | None]] = []
+    for region in regions(mod):
+        if any(mark in of_function(mod[region.name]) for mark in _SETTLED):
+            continue
+        backend = None if region.backend is None else registry.find(region.backend, backends or ())
+        if backend is not None and backend.codegen is None and dialect.has_generator(backend.name):
+            functions[region.name], external[region.name] = region.function, backend.name
+        else:
+            functions[region.name] = composites.flatten(dialect, mod[region.name])
+            pending.append((region, backend))
+    mod = dialect.typed(modules.updated(mod, functions))
+
+    graphs = dialect.read_module(mod)
+    calls = _call_sites(graphs)
+    claimant_of = cache(lambda backend: claimant(backend, dialect))
+    volunteers = [item for item in (registry.resolve("cpu") if backends is None else backends) if item.codegen]
+    functions, kernels = {}, {}
+    for region, backend in pending:
+        name, graph = region.name, graphs[region.name]
+        if backend is not None and backend.codegen is None:
+            targets.resolve(backend.target)
+            continue
+        _learn_constants(graph, calls.get(name, []))
+        if backend is not None:
+            matches = _recorded_matches(name, mod[name], graph, claimant_of(backend))
+        elif _is_self_contained(graph, calls.get(name)):
+            offers = ((item, _whole_claim(graph, claimant_of(item))) for item in volunteers)
+            backend, matches = next((offer for offer in offers if offer[1]), (None, []))
+        if backend is None:
+            continue
+        own_target = target if backend.target is None else targets.resolve(backend.target)
+        nodes = [node for node in graph.nodes[len(graph.inputs) :] if node.op != "literal"]
+        nodes = nodes[:-1] if nodes[-1] is graph.result and graph.result.op == "tuple" else nodes
+        subgraph = Subgraph(name, tuple(graph.inputs), tuple(nodes), tuple(graph.outputs), tuple(matches), own_target)
+        kernel = kernels[name] = generate(backend, subgraph)
+        functions[name] = mod[name].with_attr(_marks(region, backend, kernel))
+    return dialect.dispatch(modules.updated(mod, functions), kernels, external, target)
+
+
+def _marks(region: Region, backend: Backend, kernel: Kernel) -> dict[str, str]:
+    attrs = {
+        marks.NAME: region.name,
+        marks.BACKEND: backend.name,
+        marks.DISPATCHED: json.dumps(region.ops),
+        marks.TARGET: targets.to_text(kernel.target),
+        marks.C_SOURCE: kernel.c_source,
+        marks.PYTHON: "yes" if kernel.calls_python else "",
+    }
+    return {key: value for key, value in attrs.items() if value}
+
+
+def _call_sites(graphs: Mapping[str, Graph]) -> dict[str, list[Node | None]]:
+    """The calls of each global. None stands for any other use of it."""
+    sites: dict[str, list[Node | None]] = {}
+    for graph in graphs.values():
+        for node in graph.walk():
+            if node.op == "global":
+                uses = [user if user.op == "call" and node not in user.operands[1:] else None for user in node.users]
+                sites.setdefault(node.attrs["name"], []).extend(uses + [None] * node.is_output)
+    return sites
+
+
+def _learn_constants(graph: Graph, calls: Sequence[Node | None]) -> None:
+    """Show a parameter as the constant that every call passes for it, so that weights can still be packed."""
+    if not calls or None in calls:
+        return
+    for position, parameter in enumerate(graph.inputs, start=1):
+        first, *others = (call.operands[position] for call in calls if call)
+        if first.is_constant and all(other.native.expr.same_as(first.native.expr) for other in others):
+            parameter.op, parameter.native = first.op, first.native
+
+
+def _is_self_contained(graph: Graph, calls: Sequence[Node | None] | None) -> bool:
+    """Whether a function that `Partition` did not make fits a kernel's calling convention."""
+    result = graph.result.type
+    borders = [node.type for node in graph.inputs] + list(result.fields or [result])
+    return (
+        bool(calls)
+        and None not in (calls or ())
+        and all(kind.fields is None and kind.is_static for kind in borders)
+        and len(result.fields or ()) != 1
+        and not any(node.op in ("call", "function", "global", "opaque") for node in graph.nodes)
+    )
+
+
+def _whole_claim(graph: Graph, backend: Claimant) -> list[Match]:
+    """The back end's matches if they cover every op, else none."""
+    claims = Claims(graph)
+    claims.offer_to(backend)
+    matches = {claim.match for claim in claims.owner.values()}
+    return [] if claims.reasons else sorted(matches, key=lambda match: match.root.index)
+
+
+def _recorded_matches(name: str, function: Any, graph: Graph, backend: Claimant) -> list[Match]:
+    """The matches that `Partition` found, bound again to this graph."""
+    recorded = composites.recorded(function, graph)
+    matches = [_match_again(composite, backend) for composite in recorded or ()]
+    covered = {node for match in matches if match for node in match.nodes}
+    singles = [node for node in graph.nodes if node.is_op and node not in covered]
+    if (
+        recorded is not None
+        and None not in matches
+        and all(backend.ops.keys() & spellings(node.native_op or "") for node in singles)
+    ):
+        matches += [Match(node.op, (node,), tuple(node.inputs)) for node in singles]
+        return sorted(filter(None, matches), key=lambda match: match.root.index)
+    if fresh := _whole_claim(graph, backend):
+        return fresh
+    raise Error(
+        f"back end {backend.name!r} no longer accepts its region {name!r}; "
+        "run the passes that change ops before Partition, and give Dispatch the same back end"
+    )
+
+
+def _match_again(composite: composites.Composite, backend: Claimant) -> Match | None:
+    for name, form, _ in backend.patterns:
+        if composite.nodes and composite_name(backend.name, name) == composite.name:
+            for match in Matcher(name, form).matches(composite.nodes[-1]):
+                if [node for node in match.nodes if node.op != "tuple"] == composite.nodes:
+                    return match
+    return None

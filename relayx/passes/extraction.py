@@ -1,0 +1,123 @@
+"""Lift anonymous functions to named globals."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import tvm
+
+from relayx import compat, dialects
+from relayx.dialects import modules
+from relayx.dialects.attributes import of_function
+from relayx.dialects.base import Dialect
+from relayx.dialects.rewriting import Rewriter
+from relayx.errors import Error
+from relayx.graph import marks
+from relayx.graph.edits import Edits
+from relayx.graph.view import Graph, Node
+from relayx.partition.naming import Names
+from relayx.passes import composites
+
+
+def extract(source: Any, *, share: bool = False, executor: str = "vm") -> Any:
+    """`ExtractFunctions` for an expression, a function or a module. It needs no types, and returns a module."""
+    check_executor(executor)
+    dialect = dialects.of(source)
+    original = source if isinstance(source, tvm.IRModule) else dialect.as_module(source)
+    mod = _typed_if_possible(dialect, original)
+    graphs = dialect.read_module(mod)
+    lifter = _Lifter(dialect, mod, share)
+    callers = {}
+    for name in modules.reachable(graphs, ["main", *graphs]):
+        is_open = name in graphs and (name == "main" or not _is_owned(of_function(mod[name])))
+        if is_open and (lifts := frozenset(_anonymous(graphs[name]))):
+            edits = Edits(lifts=lifts, define=lifter.define)
+            callers[name] = Rewriter(dialect.builder(), edits).function(mod[name], graphs[name])
+    result = modules.updated(mod, lifter.functions | callers)
+    if not dialect.NESTS:
+        flat = {key: composites.flatten(dialect, item) for key, item in lifter.functions.items() if _is_ours(item)}
+        result = modules.updated(result, flat)
+    elif executor == "graph":
+        result = _for_graph_executor(dialect, result)
+    return result if mod is original and dialect.NESTS else _typed_if_possible(dialect, result)
+
+
+def check_executor(executor: str) -> None:
+    if executor not in ("vm", "graph"):
+        raise Error(f"`executor` is 'vm' or 'graph', not {executor!r}")
+
+
+def _typed_if_possible(dialect: Dialect, mod: Any) -> Any:
+    try:
+        return dialect.typed(mod)
+    except Error:
+        return mod
+
+
+def _is_owned(attrs: Any) -> bool:
+    return any(mark in attrs for mark in marks.OWNED)
+
+
+def _is_ours(function: Any) -> bool:
+    return marks.BACKEND in of_function(function)
+
+
+def _anonymous(graph: Graph) -> Iterator[Node]:
+    stack = [graph]
+    while stack:
+        for node in stack.pop().nodes:
+            if node.op == "function" and marks.FORWARDER not in node.attrs:
+                yield node
+            if not (node.op == "function" and _is_owned(node.attrs)):
+                stack += node.bodies
+
+
+class _Lifter:
+    def __init__(self, dialect: Dialect, mod: Any, share: bool) -> None:
+        self._dialect = dialect
+        self._names = Names(str(name.name_hint) for name in mod.get_global_vars())
+        self._reserved: dict[Node, Any] = {}
+        self._by_hash: dict[int, list[Any]] | None = {} if share else None
+        self.functions: dict[Any, Any] = {}
+
+    def define(self, node: Node, function: Any) -> Any:
+        if function is None:
+            self._reserved[node] = self._new_global(node, node.native.expr)
+            return self._reserved[node]
+        function = function.with_attr(marks.LIFTED, 1)
+        if node in self._reserved:
+            self.functions[self._reserved[node]] = function.with_attr(marks.RECURSIVE, 1)
+            return self._reserved[node]
+        equals = [] if self._by_hash is None else self._by_hash.setdefault(compat.structural_hash(function), [])
+        name = next((name for name in equals if compat.structural_equal(self.functions[name], function)), None)
+        if name is None:
+            name = self._new_global(node, function)
+            self.functions[name] = function
+            equals.append(name)
+        return name
+
+    def _new_global(self, node: Node, function: Any) -> Any:
+        name = self._names.fresh([call.op for call in node.bodies[0].calls()])
+        return self._dialect.new_global(name, function)
+
+
+def _for_graph_executor(dialect: Dialect, mod: Any) -> Any:
+    """That executor takes `main` alone, so each region is marked for Relay to inline once it is fused.
+
+    The virtual machine rejects the same mark, which is why the caller has to choose.
+    """
+    graphs = dialect.read_module(mod)
+    mentions = Counter(name for graph in graphs.values() for name in modules.globals_read(graph))
+    functions = {}
+    for name in graphs:
+        function = mod[name]
+        if marks.LIFTED in of_function(function) and name != "main":
+            if mentions[name] > 1:
+                raise Error(
+                    f"{name} is called from several places, which Relay's graph executor cannot inline; "
+                    "use executor='vm', or build the result of Dispatch"
+                )
+            if "Compiler" not in of_function(function):
+                function = composites.flatten(dialect, function).without_attr("Primitive")
+            functions[name] = function.with_attr("Inline", 1)
+    return modules.updated(mod, functions)

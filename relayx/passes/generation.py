@@ -1,0 +1,105 @@
+"""Run a back end's code generator, and turn whatever it returns into TIR with one calling convention."""
+
+import hashlib
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm import te
+
+from relayx import compat
+from relayx.backends.contract import Backend, Program, Subgraph
+from relayx.dialects.kernels import Kernel, symbol_of
+from relayx.errors import Error
+from relayx.graph.view import Type
+
+_callbacks = itertools.count()
+
+
+def generate(backend: Backend, region: Subgraph) -> Kernel:
+    assert backend.codegen is not None
+    title = f"back end {backend.name!r}, region {region.name!r}"
+    try:
+        code = backend.codegen(region)
+    except Exception as error:
+        raise Error(f"{title}: the code generator raised {type(error).__name__}: {error}") from error
+    symbol = symbol_of(region.name)
+    inputs = [node.type for node in region.inputs]
+    outputs = [tensor for node in region.outputs for tensor in node.type.tensors()]
+    if isinstance(code, str):
+        # Loaded into this process, two models' regions of one name must not meet.
+        c_symbol = f"{region.name}_{hashlib.sha256(code.encode()).hexdigest()[:16]}"
+        stub = _stub(
+            inputs,
+            outputs,
+            lambda buffers: compat.tir.call_extern("int32", c_symbol, *(b.data for b in buffers)),
+        )
+        source = f"#define {region.name} {c_symbol}\n#line 1\n{code}"
+        return Kernel(title, symbol, _exported(stub, symbol), region.target, c_source=source, c_symbol=c_symbol)
+    if isinstance(code, compat.Schedule):
+        code = code.mod
+    if isinstance(code, compat.tir.PrimFunc | tvm.IRModule):
+        code = Program(code)
+    if isinstance(code, Program):
+        module = _exported(code.tir, symbol, title)
+        constants = [np.ascontiguousarray(array) for array in code.constants]
+        if (count := len(module[symbol].params)) != len(inputs) + len(constants) + len(outputs):
+            raise Error(
+                f"{title}: the generated TIR takes {count} arguments, but must take the region's "
+                f"{len(inputs)} inputs, then {len(constants)} constants, then its {len(outputs)} outputs"
+            )
+        return Kernel(title, symbol, module, region.target, code.lowered, constants)
+    if callable(code):
+        name = f"relayx.callback.{next(_callbacks)}"
+        compat.register_function(name, _callback(title, code, len(inputs), outputs))
+        stub = _stub(inputs, outputs, lambda buffers: compat.tir.call_packed(name, *buffers))
+        return Kernel(title, symbol, _exported(stub, symbol), region.target, calls_python=True)
+    raise Error(
+        f"{title}: the code generator returned {type(code).__name__}; "
+        "return scheduled TIR, a relayx.Program, C source or a Python callable"
+    )
+
+
+def _exported(tir: Any, symbol: str, title: str = "") -> Any:
+    """A module in which the entry, and nothing else, is visible as `symbol`."""
+    if isinstance(tir, compat.Schedule):
+        tir = tir.mod
+    functions = dict(tir.functions.items()) if isinstance(tir, tvm.IRModule) else {tvm.ir.GlobalVar("main"): tir}
+    entries = [name for name in functions if len(functions) == 1 or name.name_hint == "main"]
+    if not entries or not isinstance(functions[entries[0]], compat.tir.PrimFunc):
+        raise Error(f"{title}: the generated module needs a PrimFunc named 'main' as its entry")
+    entry = functions.pop(entries[0]).with_attr("global_symbol", symbol)
+    private = {name: function.without_attr("global_symbol") for name, function in functions.items()}
+    return tvm.IRModule({tvm.ir.GlobalVar(symbol): entry, **private})
+
+
+def _stub(inputs: Sequence[Type], outputs: Sequence[Type], call: Callable[[list[Any]], Any]) -> Any:
+    """A PrimFunc that passes its buffers on."""
+    sources = [te.placeholder(kind.shape, kind.dtype, f"input{i}") for i, kind in enumerate(inputs)]
+    results = te.extern(
+        [kind.shape for kind in outputs],
+        sources,
+        lambda ins, outs: call([*ins, *outs]),
+        dtype=[kind.dtype for kind in outputs],
+        out_buffers=[compat.parameter_buffer("output", kind.shape or (), kind.dtype or "") for kind in outputs],
+    )
+    return te.create_prim_func([*sources, *(results if isinstance(results, list) else [results])])
+
+
+def _callback(title: str, function: Callable[..., Any], count: int, outputs: Sequence[Type]) -> Callable[..., None]:
+    def run(*tensors: Any) -> None:
+        try:
+            results = function(*(tensor.numpy() for tensor in tensors[:count]))
+        except Exception as error:
+            raise Error(f"{title}: the Python kernel raised {type(error).__name__}: {error}") from error
+        arrays = [np.asarray(item) for item in (results if isinstance(results, tuple | list) else [results])]
+        if (found := [array.shape for array in arrays]) != (wanted := [kind.shape for kind in outputs]):
+            raise Error(f"{title}: the Python kernel returned the shapes {found}, but the region has {wanted}")
+        for tensor, array, kind in zip(tensors[count:], arrays, outputs, strict=True):
+            if not np.can_cast(array.dtype, kind.dtype, "same_kind"):
+                raise Error(f"{title}: the Python kernel returned {array.dtype}, but the region has {kind.dtype}")
+            tensor.copyfrom(array.astype(kind.dtype))
+
+    return run

@@ -1,0 +1,105 @@
+"""Look at the regions of a module, and take one out."""
+
+import difflib
+import json
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from relayx import dialects
+from relayx.dialects import modules
+from relayx.dialects.attributes import of_function
+from relayx.dialects.rewriting import Rewriter
+from relayx.errors import Error
+from relayx.graph import marks
+from relayx.graph.edits import Edits
+from relayx.graph.view import Graph
+from relayx.partition.naming import Names
+from relayx.passes import composites
+
+#: Attributes that keep a function from being built as `main`.
+_CALLEE_ONLY = ("Primitive", "Inline", "Compiler", "Codegen", "global_symbol", marks.BACKEND, marks.LIFTED)
+
+
+@dataclass(frozen=True)
+class Region:
+    """An extracted function."""
+
+    name: str
+    #: None for a function that `Partition` did not make, until a back end takes it in `Dispatch`.
+    backend: str | None
+    #: The name of each op call inside, in order of execution.
+    ops: list[str]
+    _function: Any = field(repr=False, compare=False)
+
+    @cached_property
+    def function(self) -> Any:
+        """The native function, with its composites nested."""
+        is_dispatched = marks.DISPATCHED in of_function(self._function)
+        return self._function if is_dispatched else composites.nest(dialects.installed(), self._function)
+
+
+def regions(mod: Any) -> list[Region]:
+    """The extracted functions of a module, in order of execution."""
+    modules.check_module(mod, "regions")
+    graphs = dialects.of(mod).read_module(mod)
+    found = []
+    for name in modules.reachable(graphs, ["main", *graphs]):
+        attrs = of_function(mod[name]) if name in graphs and name != "main" else {}
+        if any(mark in attrs for mark in (marks.LIFTED, *marks.GROUPED)):
+            backend = next((attrs[mark] for mark in marks.OWNED if mark in attrs), None)
+            dispatched = attrs.get(marks.DISPATCHED)
+            ops = json.loads(dispatched) if dispatched else _ops(graphs[name])
+            found.append(Region(name, backend, ops, mod[name]))
+    return found
+
+
+def _ops(graph: Graph) -> list[str]:
+    """A nested function's ops count where it is called, and as often."""
+    ops = []
+    stack = [iter(graph.nodes)]
+    while stack:
+        node = next(stack[-1], None)
+        if node is None:
+            stack.pop()
+        elif node.is_op:
+            ops.append(node.op)
+        elif node.op == "call" and node.operands[0].op == "function":
+            stack.append(iter(node.operands[0].bodies[0].nodes))
+        elif node.op != "function" or any(user.op != "call" or user.operands[0] is not node for user in node.users):
+            stack += [iter(body.nodes) for body in reversed(node.bodies)]
+    return ops
+
+
+def isolate(mod: Any, name: str) -> Any:
+    """A standalone module whose `main` is the named function, with all that it refers to and nothing else."""
+    modules.check_module(mod, "isolate")
+    dialect = dialects.of(mod)
+    graphs = dialect.read_module(mod)
+    if name not in graphs:
+        near = difflib.get_close_matches(str(name), list(graphs), n=3, cutoff=0)
+        raise Error(f"the module has no function named {name!r} (nearest: {', '.join(near)}); see relayx.regions")
+    needed = modules.reachable(graphs, modules.globals_read(graphs[name]))
+    if any(marks.DISPATCHED in of_function(mod[other]) for other in (name, *needed)):
+        raise Error(f"{name} is already compiled; isolate it before Dispatch")
+    functions = {mod.get_global_var(other): mod[other] for other in needed}
+    main = mod[name]
+    if name != "main":
+        if "main" in needed:
+            moved = dialect.new_global(Names(graphs).fresh(["main"]), mod["main"])
+            rewriter = Rewriter(dialect.builder(), Edits(renamed={"main": moved}))
+            main = rewriter.function(main, graphs[name])
+            functions = {
+                moved if other == "main" else mod.get_global_var(other): (
+                    rewriter.function(mod[other], graphs[other]).without_attr("global_symbol")
+                    if other in graphs
+                    else mod[other]
+                )
+                for other in needed
+            }
+        for mark in _CALLEE_ONLY:
+            main = main.without_attr(mark)
+        main = dialect.as_main(main if dialect.NESTS else composites.flatten(dialect, main))
+    entry = mod.get_global_var("main") if name == "main" else dialect.new_global("main", main)
+    empty = modules.updated(mod, {}, without=[str(key.name_hint) for key in mod.get_global_vars()])
+    return modules.updated(empty.without_attr(marks.REFUSALS), functions | {entry: main})

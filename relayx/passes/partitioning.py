@@ -1,0 +1,85 @@
+"""Group the ops that back ends claim into anonymous functions."""
+
+import difflib
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import astuple
+from typing import Any
+
+from relayx import dialects
+from relayx.backends.contract import Backend, Pattern
+from relayx.dialects import modules
+from relayx.dialects.attributes import of_function
+from relayx.dialects.base import Dialect
+from relayx.dialects.rewriting import Rewriter
+from relayx.errors import Error
+from relayx.graph import marks, vocabulary
+from relayx.graph.edits import Edits, Refusal
+from relayx.graph.forms import Apply, Form
+from relayx.partition.claiming import Claimant
+from relayx.partition.planning import plan
+
+
+def partition(mod: Any, backends: Sequence[Backend]) -> Any:
+    dialect = dialects.of(mod)
+    claimants = [claimant(backend, dialect) for backend in backends]
+    mod = dialect.typed(mod)
+    functions = {}
+    refused: list[Refusal] = []
+    for name, graph in dialect.read_module(mod).items():
+        if not is_grouped(mod, name):
+            groups, reasons = plan(name, graph, claimants)
+            refused += reasons
+            if groups:
+                functions[name] = Rewriter(dialect.builder(), Edits(groups)).function(mod[name], graph)
+    if functions:
+        mod = dialect.typed(modules.updated(mod, functions))
+    if refused or marks.REFUSALS in of_function(mod):
+        mod = mod.with_attr(marks.REFUSALS, json.dumps([astuple(refusal) for refusal in refused]))
+    return mod
+
+
+def refusals(mod: Any) -> list[Refusal]:
+    """Why each op stayed on the host, as the last `Partition` of this module found."""
+    modules.check_module(mod, "refusals")
+    return [Refusal(*fields) for fields in json.loads(of_function(mod).get(marks.REFUSALS, "[]"))]
+
+
+def backend_from_patterns(name: str, table: Iterable[Any], **options: Any) -> Backend:
+    """A `Backend` from a Relay pattern table or a list of Relax `FusionPattern`s. `options` go to `Backend`."""
+    try:
+        entries = dialects.installed().stock_patterns(table)
+    except (TypeError, ValueError, AttributeError) as error:
+        raise Error(f"back end {name!r}: that is no pattern table of this TVM ({error})") from None
+    return Backend(name, patterns=[Pattern(*entry) for entry in entries], **options)
+
+
+def is_grouped(mod: Any, name: str) -> bool:
+    return name != "main" and any(mark in of_function(mod[name]) for mark in marks.GROUPED)
+
+
+def claimant(backend: Backend, dialect: Dialect) -> Claimant:
+    patterns = []
+    names = list(backend.ops)
+    for item in backend.patterns:
+        form = item.pattern if isinstance(item.pattern, Form) else dialect.translate(item.pattern)
+        patterns.append((item.name, form, item.check))
+        names += [part.name for part in form.walk() if isinstance(part, Apply) and form is item.pattern]
+    known = {name for native in dialect.op_names() for name in vocabulary.spellings(native)}
+    known |= {"tuple", "tuple_item", *vocabulary.ONE_GENERATION}
+    for name in names:
+        if name not in known and vocabulary.portable_name(name) not in known:
+            near = difflib.get_close_matches(name, sorted(known), n=1)
+            remedy = f"did you mean {near[0]!r}?" if near else "ops have Relay's names, such as 'nn.relu'"
+            raise Error(f"back end {backend.name!r}: there is no op named {name!r}; {remedy}")
+    return Claimant(
+        backend.name,
+        patterns,
+        {name if name in known else vocabulary.portable_name(name): check for name, check in backend.ops.items()},
+        backend.dtypes,
+        static_shapes=backend.codegen is not None,
+        embed_constants=backend.constants == "embed",
+        merge=backend.merge,
+        max_ops=backend.max_ops,
+        heavy_only=backend.heavy_only,
+    )

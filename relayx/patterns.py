@@ -1,0 +1,9 @@
+"""Patterns that serve Relay and Relax alike, for `Pattern`.
+
+conv = op("nn.conv2d", wildcard(), constant())
+conv_relu = op("nn.relu", conv | op("add", conv, constant()))
+"""
+
+from relayx.graph.forms import constant, op, wildcard
+
+__all__ = ["constant", "op", "wildcard"]

@@ -1,0 +1,52 @@
+"""Keep a model's large constants outside TVM's executable, and pass them in on each call.
+
+That way there is one copy of them in memory, saving need not push them through the linker, and they can
+lie in huge pages, which spares the kernels that stream them many misses in the address cache.
+"""
+
+import contextlib
+import math
+import mmap
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from relayx import dialects
+from relayx.dialects import modules
+from relayx.dialects.rewriting import Rewriter
+from relayx.graph.edits import Edits
+from relayx.graph.view import Graph, Node
+
+_LEAST_BYTES = 1 << 16
+
+
+def hoist(mod: Any) -> tuple[Any, list[np.ndarray]]:
+    """The module with the large arguments of `main`'s calls as further parameters, and their values."""
+    dialect = dialects.of(mod)
+    builder = dialect.builder()
+    graphs = dialect.read_module(mod)
+    if any("main" in modules.globals_read(graph) for graph in graphs.values()):
+        return mod, []
+    params: dict[Node, Any] = {}
+    arrays = []
+    for node in _large_arguments(graphs["main"]):
+        params[node] = builder.parameter(f"relayx_weights{len(arrays)}", builder.native_type(node))
+        arrays.append(allocate(node.shape, node.dtype))
+        arrays[-1][...] = node.value
+    main = Rewriter(builder, Edits(replaced=params)).function(mod["main"], graphs["main"], list(params.values()))
+    main = main.without_attr("num_input")
+    return modules.updated(modules.updated(mod, {}, without=["main"]), {dialect.new_global("main", main): main}), arrays
+
+
+def _large_arguments(graph: Graph) -> list[Node]:
+    passed = [node for node in graph.nodes if node.is_constant and any(user.op == "call" for user in node.users)]
+    return [node for node in passed if node.dtype in ("uint8", "float32") and math.prod(node.shape) >= _LEAST_BYTES]
+
+
+def allocate(shape: Sequence[int], dtype: str) -> np.ndarray:
+    """An array that starts on a page of its own."""
+    memory = mmap.mmap(-1, math.prod(shape) * np.dtype(dtype).itemsize, access=mmap.ACCESS_COPY)
+    with contextlib.suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(memory, dtype).reshape(shape)
