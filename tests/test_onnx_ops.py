@@ -107,9 +107,7 @@ WINDOWS = [
     ),
     case("Conv", 11, fed(1, 4, 9), floats(4, 1, 3), group=4, dilations=[2], pads=[3, 0]),
     case("Conv", 11, fed(1, 4, 3, 4, 5), floats(4, 2, 2, 2, 2), group=2),
-    case(
-        "ConvTranspose", 11, fed(1, 4, 3, 4), floats(4, 3, 3, 3), group=2, strides=[2, 2], pads=[1, 0, 0, 1]
-    ),
+    case("ConvTranspose", 11, fed(1, 4, 3, 4), floats(4, 3, 3, 3), group=2, strides=[2, 2], pads=[1, 0, 0, 1]),
     case("ConvTranspose", 11, fed(1, 4, 5), floats(4, 1, 3), floats(2), group=2, strides=[3], dilations=[2]),
     case("MaxPool", 12, fed(1, 2, 7, 5), kernel_shape=[2, 2], strides=[2, 2], auto_pad="SAME_LOWER"),
     case("MaxPool", 12, fed(2, 2, 6, 5), kernel_shape=[3, 2], strides=[2, 2], pads=[1] * 4, outputs=2),
@@ -169,9 +167,7 @@ OTHERS = [
 ]
 
 
-@pytest.mark.parametrize(
-    "op, opset, operands, outputs, attrs", OLD_OPSETS + WINDOWS + RECURRENT + FOLDABLE + OTHERS
-)
+@pytest.mark.parametrize("op, opset, operands, outputs, attrs", OLD_OPSETS + WINDOWS + RECURRENT + FOLDABLE + OTHERS)
 def test_op(op, opset, operands, outputs, attrs):
     assert_like_onnx_runtime(*single_op(op, opset, operands, outputs, attrs))
 

@@ -77,9 +77,7 @@ def _checked_shape(item: Input, given: Any) -> tuple[int, ...]:
     if hasattr(given, "shape") and hasattr(given, "dtype"):
         dtype = str(given.dtype).rpartition(".")[2]  # PyTorch says "torch.float32"
         if item.dtype not in (None, dtype):
-            raise Error(
-                f"input {item.name!r} is {item.dtype}, but its example is {dtype}: convert the example"
-            )
+            raise Error(f"input {item.name!r} is {item.dtype}, but its example is {dtype}: convert the example")
         given = given.shape
     try:
         shape = tuple(operator.index(size) for size in given)
@@ -91,9 +89,7 @@ def _checked_shape(item: Input, given: Any) -> tuple[int, ...]:
         return shape
     wanted = f"({', '.join('?' if dim is None else str(dim) for dim in item.shape)})"
     if len(shape) != len(item.shape):
-        raise Error(
-            f"input {item.name!r} has rank {len(item.shape)}: give a shape like {wanted}, not {shape}"
-        )
+        raise Error(f"input {item.name!r} has rank {len(item.shape)}: give a shape like {wanted}, not {shape}")
     for axis, (dim, size) in enumerate(zip(item.shape, shape, strict=True)):
         if isinstance(dim, int) and dim != size:
             raise Error(

@@ -44,9 +44,7 @@ def _import(importer: Importer, model: onnx.ModelProto, path: Path | None, input
     params = {}
     for item in fix_shapes(declared_inputs(model.graph), inputs):
         if item.shape is None:
-            raise Error(
-                f"the model does not give the rank of input {item.name!r}: pass its shape in `inputs`"
-            )
+            raise Error(f"the model does not give the rank of input {item.name!r}: pass its shape in `inputs`")
         check_size(item.shape, f"input {item.name!r}")
         params[item.name] = importer.parameter(item)
     module = importer.module(list(params.values()), walk.main(model.graph, params))

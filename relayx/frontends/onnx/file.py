@@ -34,9 +34,7 @@ def read_model(path: Path) -> onnx.ModelProto:
         with path.open("rb") as file:
             _refuse_impostor(name, file.read(256))
         if size >= _LARGEST_FILE:
-            raise Error(
-                f"{name} is over ONNX's limit of 2 GiB: pass the model's own file, not its external data"
-            )
+            raise Error(f"{name} is over ONNX's limit of 2 GiB: pass the model's own file, not its external data")
         model = onnx.ModelProto.FromString(path.read_bytes())
     except FileNotFoundError:
         raise Error(f"{name} does not exist: check the path") from None

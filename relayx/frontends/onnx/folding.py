@@ -15,9 +15,7 @@ def _divide(a: np.ndarray, b: np.ndarray) -> np.ndarray:
     return a / b if a.dtype.kind == "f" else (a - np.fmod(a, b)) // b
 
 
-def _slice(
-    x: np.ndarray, starts: np.ndarray, ends: np.ndarray, axes: list[int], steps: list[int]
-) -> np.ndarray:
+def _slice(x: np.ndarray, starts: np.ndarray, ends: np.ndarray, axes: list[int], steps: list[int]) -> np.ndarray:
     index = [slice(None)] * x.ndim
     for axis, start, end, step in zip(axes, starts.tolist(), ends.tolist(), steps, strict=True):
         index[axis] = slice(start, end, step)

@@ -30,9 +30,7 @@ def has_body(schema: onnx.defs.OpSchema) -> bool:
     return bool(schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
 
 
-def body_of(
-    schema: onnx.defs.OpSchema, node: onnx.NodeProto, inputs: list[Value | None]
-) -> onnx.FunctionProto:
+def body_of(schema: onnx.defs.OpSchema, node: onnx.NodeProto, inputs: list[Value | None]) -> onnx.FunctionProto:
     """The standard's definition of a node by other ops, with the defaults of its attributes."""
     if schema.has_function:  # type: ignore[attr-defined]
         function = schema.function_body
@@ -43,15 +41,11 @@ def body_of(
         function = onnx.FunctionProto.FromString(build(version, node.SerializeToString(), types))
     if not function.node:
         raise Error("ONNX gives no definition for this use of it: export the model without it")
-    function.attribute_proto.extend(
-        a.default_value for a in schema.attributes.values() if a.default_value.name
-    )
+    function.attribute_proto.extend(a.default_value for a in schema.attributes.values() if a.default_value.name)
     return function
 
 
-def infer(
-    schema: onnx.defs.OpSchema, node: onnx.NodeProto, inputs: list[Value | None]
-) -> dict[str, onnx.TypeProto]:
+def infer(schema: onnx.defs.OpSchema, node: onnx.NodeProto, inputs: list[Value | None]) -> dict[str, onnx.TypeProto]:
     """Validate a node, and tell its results' types as far as ONNX can."""
     if node.op_type in _NOT_INFERRED or schema.deprecated:
         return {}

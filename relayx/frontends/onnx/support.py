@@ -67,9 +67,7 @@ def _nested(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
 
 def _is_supported(node: onnx.NodeProto, opset: int) -> bool:
     schema = schema_of(node.op_type, opset) if node.domain in STANDARD else None
-    return schema is not None and (
-        node.op_type in RULES or (has_body(schema) and node.op_type not in _NOT_EXPANDED)
-    )
+    return schema is not None and (node.op_type in RULES or (has_body(schema) and node.op_type not in _NOT_EXPANDED))
 
 
 def _some(layers: list[str]) -> str:

@@ -89,9 +89,7 @@ def _read_external(tensor: onnx.TensorProto, dtype: np.dtype, file: Path | None)
     # A download cache links the model and its data to one other folder, which is the model's too.
     folders = (file.parent.resolve(), file.resolve().parent)
     if Path(location).is_absolute() or not any(map(path.resolve().is_relative_to, folders)):
-        raise Error(
-            f"the external data file {location!r} is outside the model's folder: copy it in beside the model"
-        )
+        raise Error(f"the external data file {location!r} is outside the model's folder: copy it in beside the model")
     if not path.is_file():
         raise Error(f"the external data file {location!r} is missing: put it in {str(file.parent)!r}")
     count, offset = math.prod(tensor.dims), int(fields.get("offset", 0))
@@ -99,7 +97,5 @@ def _read_external(tensor: onnx.TensorProto, dtype: np.dtype, file: Path | None)
     if offset < 0 or int(fields.get("length", length)) != length:
         raise ValueError("its place in the external data does not fit its shape")
     if offset + length > path.stat().st_size:
-        raise Error(
-            f"the external data file {location!r} is truncated, or a Git LFS pointer: download it again"
-        )
+        raise Error(f"the external data file {location!r} is truncated, or a Git LFS pointer: download it again")
     return np.fromfile(path, dtype.newbyteorder("<"), count, offset=offset).astype(dtype, copy=False)

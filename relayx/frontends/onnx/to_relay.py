@@ -33,13 +33,18 @@ _NEVER_KERNELS = ("shape_of", "nn.batch_norm", "nn.layer_norm")  # the build tur
 
 
 class RelayImporter(Importer):
+    def __init__(self) -> None:
+        # The steps of an unrolled loop share one transposed copy of a weight.
+        self.transposed = functools.cache(lambda matrix: transpose(matrix, [1, 0]))
+
     def parameter(self, declared: Input) -> Value:
         shape = tuple(size if isinstance(size, int) else relay.Any() for size in declared.shape or ())
         return Value(shape, str(declared.dtype), relay.var(declared.name, shape=shape, dtype=declared.dtype))
 
     def convert(self, op: str, inputs: list[Value], attrs: dict[str, Any]) -> Value:
         if op == "MatMul":
-            return _matmul(*inputs)
+            a, b = inputs
+            return _dense(a, self.transposed(b)) if b.rank == 2 else _batch_matmul(a, b)
         stand_ins = [replace(x, expr=relay.var("x", shape=x.shape, dtype=x.dtype)) for x in inputs]
         if op in _REPLACED:
             result = _REPLACED[op](*stand_ins, **attrs)
@@ -64,9 +69,7 @@ class RelayImporter(Importer):
         choice = relay.If(_expr(condition), _pack(first), _pack(second), self._span())
         if len(first) == 1:
             return [Value(first[0].shape, first[0].dtype, choice)]
-        return [
-            Value(x.shape, x.dtype, relay.TupleGetItem(choice, i, self._span())) for i, x in enumerate(first)
-        ]
+        return [Value(x.shape, x.dtype, relay.TupleGetItem(choice, i, self._span())) for i, x in enumerate(first)]
 
     def module(self, params: list[Value], outputs: list[Value]) -> tvm.IRModule:
         main = relay.Function([param.expr for param in params], _pack(outputs))
@@ -120,13 +123,18 @@ def _pack(values: list[Value]) -> relay.Expr:
     return _expr(values[0]) if len(values) == 1 else relay.Tuple([_expr(value) for value in values])
 
 
-def _matmul(a: Value, b: Value) -> Value:
-    """Relay multiplies a matrix or one batch of them, and wants the second operand transposed."""
+def _dense(a: Value, weight: Value) -> Value:
+    """Relay multiplies matrices, and wants the second one transposed."""
+    if a.rank == 2:
+        return emit("Dense", a, weight)
+    *rows, _ = extents(a)
+    result = emit("Dense", reshape(a, [product(rows), extent(weight, 1)]), weight)
+    return reshape(result, [*rows, extent(weight, 0)])
+
+
+def _batch_matmul(a: Value, b: Value) -> Value:
+    """Relay has one batch axis, and wants the second operand transposed."""
     rows, depth, columns = extent(a, -2), extent(b, -2), extent(b, -1)
-    if b.rank == 2:
-        flat = reshape(a, [product(extents(a)[:-1]), depth]) if a.rank > 2 else a
-        result = emit("Dense", flat, transpose(b, [1, 0]))
-        return reshape(result, [*extents(a)[:-1], columns]) if a.rank > 2 else result
     rank = max(a.rank, b.rank)
     left, right = ([1] * (rank - x.rank) + extents(x)[:-2] for x in (a, b))
     batch = [broadcast_extent(*pair) for pair in zip(left, right, strict=True)]
@@ -139,9 +147,7 @@ def _with_known_sizes(result: relay.Expr, shape: Value) -> relay.Expr:
     """An op that takes its shape at run time has no static dimension: give it back those that are known."""
     if shape.entries is None:
         raise Error("its shape is computed from data: export the model with a constant shape here")
-    return relay.reshape(
-        result, [size if isinstance(size, int) and size > 0 else 0 for size in shape.entries]
-    )
+    return relay.reshape(result, [size if isinstance(size, int) and size > 0 else 0 for size in shape.entries])
 
 
 def _reshape(x: Value, shape: Value) -> relay.Expr:
@@ -164,9 +170,7 @@ def _slice(x: Value, starts: Value, ends: Value, axes: list[int], steps: list[in
     for position, (axis, step) in enumerate(zip(axes, steps, strict=True)):
         size = relay.take(relay.shape_of(x.expr, "int64"), relay.const(axis))
         bounds = [relay.take(bound.expr, relay.const(position)) for bound in (starts, ends)]
-        start, end = (
-            relay.minimum(relay.maximum(relay.where(b < zero, b + size, b), zero), size) for b in bounds
-        )
+        start, end = (relay.minimum(relay.maximum(relay.where(b < zero, b + size, b), zero), size) for b in bounds)
         indices = relay.arange(start, relay.maximum(start, end), relay.const(step, "int64"), "int64")
         result = relay.take(result, indices, axis, mode="fast")
     return result
@@ -184,11 +188,7 @@ def _resize(x: Value, size: list[int], method: str, coordinates: str) -> relay.E
 
 def _erf(x: Value) -> relay.Expr:
     """Only the rational approximation, which is as good in float32, has a shape function."""
-    return (
-        relay.erf(x.expr)
-        if x.is_static or x.dtype != "float32"
-        else relay.Call(tvm.ir.Op.get("fast_erf"), [x.expr])
-    )
+    return relay.erf(x.expr) if x.is_static or x.dtype != "float32" else relay.Call(tvm.ir.Op.get("fast_erf"), [x.expr])
 
 
 _REPLACED: dict[str, Callable[..., relay.Expr]] = {

@@ -108,9 +108,7 @@ class Walk:
                 schemas.check_result(value, kind)
         return results
 
-    def _call(
-        self, function: onnx.FunctionProto, node: onnx.NodeProto, inputs: list[Value | None]
-    ) -> list[Value]:
+    def _call(self, function: onnx.FunctionProto, node: onnx.NodeProto, inputs: list[Value | None]) -> list[Value]:
         given = {name: value for name, value in zip(function.input, inputs, strict=False) if value}
         absent = set(function.input) - set(given)
         for inner in (body := list(onnx.GraphProto(node=function.node).node)):
@@ -119,14 +117,10 @@ class Walk:
             self,
             opset=opset_of(function, self.opset),
             depth=self.depth + 1,
-            arguments={
-                attribute.name: attribute for attribute in (*function.attribute_proto, *node.attribute)
-            },
+            arguments={attribute.name: attribute for attribute in (*function.attribute_proto, *node.attribute)},
         )
         # An output that the caller leaves out may have no definition: another fills its place.
-        wanted = [
-            formal if actual else "" for formal, actual in zip(function.output, node.output, strict=False)
-        ]
+        wanted = [formal if actual else "" for formal, actual in zip(function.output, node.output, strict=False)]
         return inside._nodes(body, ChainMap(given), [name or next(filter(None, wanted)) for name in wanted])
 
     def _with_arguments(self, node: onnx.NodeProto) -> onnx.NodeProto:
@@ -137,11 +131,7 @@ class Walk:
         bound.CopyFrom(node)
         del bound.attribute[:]
         for attribute in node.attribute:
-            if (
-                actual := self.arguments.get(attribute.ref_attr_name)
-                if attribute.ref_attr_name
-                else attribute
-            ):
+            if actual := self.arguments.get(attribute.ref_attr_name) if attribute.ref_attr_name else attribute:
                 bound.attribute.append(actual)
                 bound.attribute[-1].name = attribute.name
         return bound

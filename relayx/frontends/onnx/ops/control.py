@@ -69,9 +69,7 @@ def scan(
         raise tk.unsupported("the batched Scan of opset 8")
     state, scanned = list(inputs[:-num_scan_inputs]), inputs[-num_scan_inputs:]
     sequences, zeros = [], [0] * len(scanned)
-    for x, axis, backward in zip(
-        scanned, scan_input_axes or zeros, scan_input_directions or zeros, strict=True
-    ):
+    for x, axis, backward in zip(scanned, scan_input_axes or zeros, scan_input_directions or zeros, strict=True):
         [length] = tk.static([x.shape[axis]])
         check_steps(length)
         sequences.append([tk.pick(x, axis, step) for step in range(length)][:: -1 if backward else 1])

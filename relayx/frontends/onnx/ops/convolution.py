@@ -66,11 +66,7 @@ def _cropped(axis: Axis, extra: int, size: int | None, auto_pad: str) -> Axis:
 
 def _is_usual(axis: Axis, extra: int) -> bool:
     """Whether TVM has a kernel for it."""
-    return (
-        axis.dilation == 1
-        and extra < axis.stride
-        and all(0 <= n < axis.kernel for n in (axis.before, axis.after))
-    )
+    return axis.dilation == 1 and extra < axis.stride and all(0 <= n < axis.kernel for n in (axis.before, axis.after))
 
 
 def _as_convolution(x: Value, weight: Value, axes: list[Axis], extras: Sizes, group: int) -> Value:
@@ -98,9 +94,7 @@ def _kernel(weight: Value, kernel_shape: Sizes) -> list[int]:
 
 def _check_channels(x: Value, wanted: int, weight: Value, group: int) -> None:
     if tk.static(x.shape[1:2]) != [wanted] or group < 1 or weight.shape[0] % group:
-        raise tk.invalid(
-            f"{x.shape[1]} channels in {group} groups do not fit weights of shape {weight.shape}"
-        )
+        raise tk.invalid(f"{x.shape[1]} channels in {group} groups do not fit weights of shape {weight.shape}")
 
 
 def _biased(x: Value, bias: Value | None) -> Value:

@@ -64,9 +64,7 @@ def gather_nd(x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
 
 
 @rule("Scatter ScatterElements")
-def scatter_elements(
-    x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
-) -> Value:
+def scatter_elements(x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none") -> Value:
     return _scatter(x, _element_offsets(x, indices, axis), updates, reduction)
 
 

@@ -57,8 +57,7 @@ def _parse(equation: str, ranks: list[int]) -> tuple[list[str], str]:
     """One label for each axis of the operands and the result. An ellipsis becomes digits, counting down."""
     left, arrow, right = equation.replace(" ", "").partition("->")
     terms = [
-        term.replace("...", _digits(rank - len(term) + 3))
-        for term, rank in zip(left.split(","), ranks, strict=True)
+        term.replace("...", _digits(rank - len(term) + 3)) for term, rank in zip(left.split(","), ranks, strict=True)
     ]
     if not arrow:
         right = "..." + "".join(sorted(label for label in left if label.isalpha() and left.count(label) == 1))
@@ -76,9 +75,7 @@ def _diagonals(x: Value, labels: str) -> tuple[Value, str]:
             pair = [labels.index(label), labels.rindex(label)]
             rest = [axis for axis in range(x.rank) if axis not in pair]
             size = tk.extent(x, pair[0])
-            flat = tk.reshape(
-                tk.transpose(x, rest + pair), [*(tk.extent(x, axis) for axis in rest), size * size]
-            )
+            flat = tk.reshape(tk.transpose(x, rest + pair), [*(tk.extent(x, axis) for axis in rest), size * size])
             x = tk.take(flat, tk.positions(size) * (size + 1), -1)
             labels = "".join(labels[axis] for axis in rest) + label
     return x, labels
@@ -92,10 +89,7 @@ def _sum_out(x: Value, labels: str, needed: str) -> tuple[Value, str]:
 def _contract(a: Value, left: str, b: Value, right: str, needed: str) -> tuple[Value, str]:
     (a, left), (b, right) = _sum_out(a, left, needed + right), _sum_out(b, right, needed + left)
     sizes = dict(zip(left, tk.extents(a), strict=True))
-    sizes |= {
-        label: tk.broadcast_extent(sizes.get(label, 1), n)
-        for label, n in zip(right, tk.extents(b), strict=True)
-    }
+    sizes |= {label: tk.broadcast_extent(sizes.get(label, 1), n) for label, n in zip(right, tk.extents(b), strict=True)}
     batch = [label for label in left if label in right and label in needed]
     inner = [label for label in left if label not in needed]
     rows, columns = (

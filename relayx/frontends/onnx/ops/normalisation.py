@@ -18,7 +18,8 @@ def softmax(x: Value, *, axis: int | None = None, op: str, opset: int) -> Value:
         return emit(op, x, axis=axis)
     if op == "LogSoftmax":  # Relay's converter takes the log of the softmax, which underflows
         shifted = x - tk.reduce("Max", x, [axis])
-        return shifted - emit("Log", tk.reduce("Sum", emit("Exp", shifted), [axis]))
+        total = tk.reduce("Sum", emit("Exp", shifted).astype("float64"), [axis])  # keeps small terms beside 1
+        return shifted - emit("Log", total).astype(x.dtype)
     first = tk.arg_extreme("ArgMax", x, axis, keepdims=1)
     return first.equals(tk.along(tk.positions(tk.extent(x, axis)), axis, x.rank)).astype(x.dtype)
 
@@ -109,16 +110,12 @@ def mean_variance_norm(x: Value, *, axes: tk.Integers = (0, 2, 3), epsilon: floa
 def lp_norm(x: Value, *, axis: int = -1, p: int = 2) -> Value:
     if p not in (1, 2):
         raise tk.unsupported(f"p={p}")
-    norm = (
-        tk.reduce("Sum", emit("Abs", x), [axis]) if p == 1 else emit("Sqrt", tk.reduce("Sum", x * x, [axis]))
-    )
+    norm = tk.reduce("Sum", emit("Abs", x), [axis]) if p == 1 else emit("Sqrt", tk.reduce("Sum", x * x, [axis]))
     return tk.where(norm.equals(0), 0, x / norm)
 
 
 @arithmetic("LRN")
-def local_response_norm(
-    x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
-) -> Value:
+def local_response_norm(x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Value:
     squares = tk.pad(x * x, [(0, 0), ((size - 1) // 2, size // 2), *[(0, 0)] * (x.rank - 2)])
     windows = [tk.narrow(squares, 1, start, tk.extent(x, 1) + start) for start in range(size)]
     return x / emit("Pow", sum(windows[1:], windows[0]) * (alpha / size) + bias, x.like(beta))

@@ -44,9 +44,7 @@ def _positions_of_maxima(x: Value, axes: list[Axis], column_major: int) -> Value
         inside = (own >= 0) & (own < axis.size)
         taps.append(np.where(inside, own, np.take_along_axis(own, inside.argmax(1)[:, None], 1)))
     count, sizes, counts = len(axes), x.shape[2:], [len(own) for own in taps]
-    spread = [
-        np.expand_dims(own, [a for a in range(2 * count) if a % count != i]) for i, own in enumerate(taps)
-    ]
+    spread = [np.expand_dims(own, [a for a in range(2 * count) if a % count != i]) for i, own in enumerate(taps)]
     read, reported = (
         np.ravel_multi_index(spread, sizes, order=order).reshape(math.prod(counts), -1)
         for order in ("C", "F" if column_major else "C")

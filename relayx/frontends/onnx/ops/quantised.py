@@ -23,9 +23,7 @@ def _spread(parameter: Value, x: Value, axis: int, block_size: int = 0) -> Value
 
 
 def _centred(x: Value, zero: Value | None, axis: int, block_size: int = 0) -> Value:
-    return (
-        x.astype("int32") - _spread(zero, x, axis, block_size).astype("int32") if zero else x.astype("int32")
-    )
+    return x.astype("int32") - _spread(zero, x, axis, block_size).astype("int32") if zero else x.astype("int32")
 
 
 def _saturated(x: Value, zero: Value) -> Value:

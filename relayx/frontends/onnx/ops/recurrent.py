@@ -49,11 +49,7 @@ class _Cell:
     def gru(self, x: Value, hidden: Value) -> list[Value]:
         gates = self._gate(0, self._part(x, 0, 2) + self._recur(hidden, 0, 2))
         update, reset = self._part(gates, 0, 1), self._part(gates, 1, 2)
-        past = (
-            reset * self._recur(hidden, 2, 3)
-            if self.linear_before_reset
-            else self._recur(reset * hidden, 2, 3)
-        )
+        past = reset * self._recur(hidden, 2, 3) if self.linear_before_reset else self._recur(reset * hidden, 2, 3)
         return [(1 - update) * self._gate(1, self._part(x, 2, 3) + past) + update * hidden]
 
     def lstm(self, x: Value, hidden: Value, memory: Value) -> list[Value]:
@@ -61,17 +57,13 @@ class _Cell:
 
         def gate(index: int, seen: Value) -> Value:
             part = self._part(sums, index, index + 1)
-            return self._gate(
-                0, part + self._part(self.peepholes, index, index + 1) * seen if self.peepholes else part
-            )
+            return self._gate(0, part + self._part(self.peepholes, index, index + 1) * seen if self.peepholes else part)
 
         memory = gate(2, memory) * memory + gate(0, memory) * self._gate(1, self._part(sums, 3, 4))
         return [gate(1, memory) * self.activations[2](memory), memory]
 
     def _gate(self, activation: int, x: Value) -> Value:
-        return self.activations[activation](
-            x if self.clip is None else elementwise.clip(x, -self.clip, self.clip)
-        )
+        return self.activations[activation](x if self.clip is None else elementwise.clip(x, -self.clip, self.clip))
 
     def _part(self, x: Value, first: int, end: int) -> Value:
         size = self.weight.shape[0]

@@ -30,9 +30,7 @@ def _reduce(kind: str, x: Value, axes: list[int], keepdims: int) -> Value:
     if not x.is_float and kind in ("Mean", "L2", "LogSum", "LogSumExp"):
         return _reduce(kind, x.astype("float64"), axes, keepdims).astype(x.dtype)
     if x.is_static and any(x.shape[axis] == 0 for axis in axes):
-        sizes = [
-            1 if axis in axes else size for axis, size in enumerate(x.shape) if keepdims or axis not in axes
-        ]
+        sizes = [1 if axis in axes else size for axis, size in enumerate(x.shape) if keepdims or axis not in axes]
         return tk.broadcast_to(x.like(_of_nothing(kind, x)), sizes)
     if kind in ("L1", "SumSquare"):
         return tk.reduce("Sum", absolute(x) if kind == "L1" else x * x, axes, keepdims)
@@ -73,9 +71,7 @@ def global_lp_pool(x: Value, *, p: float = 2) -> Value:
 
 
 @arithmetic("ArgMax ArgMin")
-def position_of_extreme(
-    x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0, op: str
-) -> Value:
+def position_of_extreme(x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0, op: str) -> Value:
     axis = tk.axis_of(axis, x.rank)
     if select_last_index:
         return tk.extent(x, axis) - 1 - tk.arg_extreme(op, tk.flip(x, axis), axis, keepdims)

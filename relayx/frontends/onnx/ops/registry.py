@@ -21,9 +21,7 @@ class Rule:
         self.function = function
         self.widens = widens
         self.names = inspect.signature(function).parameters
-        self.passes_on = any(
-            p.kind is p.VAR_KEYWORD for p in self.names.values()
-        )  # to a function that checks
+        self.passes_on = any(p.kind is p.VAR_KEYWORD for p in self.names.values())  # to a function that checks
 
     def __call__(self, inputs: list[Value | None], attrs: dict[str, Any], **setting: int) -> list[Value]:
         for name in attrs:

@@ -85,12 +85,8 @@ def resize(
     if mode not in ("nearest", "linear", "cubic") or (mode != "nearest" and not x.is_float):
         raise tk.unsupported(f"{mode} interpolation of {x.dtype}")
     crops = coordinates == "tf_crop_and_resize"
-    stretches = _stretches(
-        x, tk.axes_of(axes, x.rank), roi if crops else None, scales, sizes, keep_aspect_ratio_policy
-    )
-    if (crops or coordinates == "align_corners") and any(
-        abs(s.old * s.scale - s.new) > 1e-3 for s in stretches
-    ):
+    stretches = _stretches(x, tk.axes_of(axes, x.rank), roi if crops else None, scales, sizes, keep_aspect_ratio_policy)
+    if (crops or coordinates == "align_corners") and any(abs(s.old * s.scale - s.new) > 1e-3 for s in stretches):
         raise tk.unsupported(f"{coordinates} to a fractional size, on which runtimes disagree,")
     if not antialias and (usual := _resize_image(x, stretches, mode, coordinates, nearest_mode)):
         return usual
@@ -101,9 +97,7 @@ def resize(
             x = tk.take(x, rounding(sources).clip(0, stretch.old - 1), axis)
         else:
             blur = min(stretch.scale, 1) if antialias else 1
-            x = _interpolate(
-                x, axis, sources, blur, None if mode == "linear" else cubic_coeff_a, exclude_outside
-            )
+            x = _interpolate(x, axis, sources, blur, None if mode == "linear" else cubic_coeff_a, exclude_outside)
     for stretch in stretches if crops else ():
         sources = stretch.sources(coordinates)
         inside = constant((sources >= 0) & (sources <= stretch.old - 1))
@@ -136,9 +130,7 @@ def _stretches(
     return [stretch for stretch in stretches if stretch.scale != 1 or stretch.region != (0, 1)]
 
 
-def _resize_image(
-    x: Value, stretches: list[_Stretch], mode: str, coordinates: str, rounding: str
-) -> Value | None:
+def _resize_image(x: Value, stretches: list[_Stretch], mode: str, coordinates: str, rounding: str) -> Value | None:
     """TVM's own op, where it samples at the same places."""
     if x.rank != 4 or x.dtype != "float32" or [stretch.axis for stretch in stretches] != [2, 3]:
         return None
@@ -176,9 +168,7 @@ def _interpolate(
     if cubic is None:
         weights = np.maximum(1 - distance, 0)
     else:
-        weights = np.select(
-            [distance <= 1, distance < 2], [_cubic_near(distance, cubic), _cubic_far(distance, cubic)]
-        )
+        weights = np.select([distance <= 1, distance < 2], [_cubic_near(distance, cubic), _cubic_far(distance, cubic)])
     if exclude_outside:
         weights = weights * ((taps >= 0) & (taps < size))
     totals = weights.sum(1, keepdims=True)
@@ -198,9 +188,7 @@ def grid_sample(
         raise tk.unsupported(f"{padding_mode} padding of {x.dtype}")
     (batch, channels), sizes = tk.extents(x)[:2], tk.static(x.shape[2:])
     taps = [
-        _grid_taps(
-            tk.pick(grid, -1, len(sizes) - 1 - axis).astype(x.dtype), size, align_corners, mode, padding_mode
-        )
+        _grid_taps(tk.pick(grid, -1, len(sizes) - 1 - axis).astype(x.dtype), size, align_corners, mode, padding_mode)
         for axis, size in enumerate(sizes)
     ]
     pixels = tk.reshape(tk.transpose(x, [0, *range(2, x.rank), 1]), [batch * math.prod(sizes), channels])
@@ -213,9 +201,7 @@ def grid_sample(
     return tk.transpose(sum(terms[1:], terms[0]), [0, x.rank - 1, *range(1, x.rank - 1)])
 
 
-def _grid_taps(
-    at: Value, size: int, align_corners: int, mode: str, padding: str
-) -> list[tuple[Value, Value]]:
+def _grid_taps(at: Value, size: int, align_corners: int, mode: str, padding: str) -> list[tuple[Value, Value]]:
     """The indices and weights along one axis, for positions from -1 to 1."""
     low, span = (0, size - 1) if align_corners else (-0.5, size)
     at = (at + 1) * (span / 2) + low
@@ -241,7 +227,5 @@ def _grid_taps(
             index = low + span - emit("Abs", emit("Mod", emit("Abs", index - low), at.like(2 * span)) - span)
         inside = (index >= 0) & (index <= size - 1)  # false for NaN too, so no index is ever out of range
         nearest = tk.where(inside, index, (index > 0).astype(at.dtype) * (size - 1))
-        placed.append(
-            (nearest.astype("int64"), weight * inside.astype(at.dtype) if padding == "zeros" else weight)
-        )
+        placed.append((nearest.astype("int64"), weight * inside.astype(at.dtype) if padding == "zeros" else weight))
     return placed

@@ -51,7 +51,8 @@ def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> 
     if not start.is_float and (start.entries is not None or limit.entries is not None):
         return emit("Range", start, limit, delta)
     first, last = tk.fixed(start, "start").item(), tk.fixed(limit, "limit").item()
-    count = max(math.ceil((last - first) / step), 0)
+    span = float(np.array(last - first, start.dtype)) if start.is_float else last - first
+    count = max(math.ceil(span / step), 0)
     check_size([count], "the result")
     return constant(first + np.arange(count) * step, start.dtype)
 
@@ -69,9 +70,7 @@ def size_of(x: Value) -> Value:
 @rule("Reshape")
 def reshape(x: Value, shape: Integers, *, allowzero: int = 0) -> Value:
     sizes = tk.unpack(shape, "shape")
-    return tk.reshape(
-        x, [tk.extent(x, i) if size == 0 and not allowzero else size for i, size in enumerate(sizes)]
-    )
+    return tk.reshape(x, [tk.extent(x, i) if size == 0 and not allowzero else size for i, size in enumerate(sizes)])
 
 
 @rule("Flatten")
@@ -164,9 +163,7 @@ def split_up(
 
 
 @rule("Pad")
-def pad(
-    x: Value, pads: Integers, value: Any = None, axes: Value | None = None, *, mode: Any = "constant"
-) -> Value:
+def pad(x: Value, pads: Integers, value: Any = None, axes: Value | None = None, *, mode: Any = "constant") -> Value:
     amounts, chosen = tk.integers(pads, "pads"), tk.axes_of(axes, x.rank)
     by_axis = dict(zip(chosen, zip(amounts[: len(chosen)], amounts[len(chosen) :], strict=True), strict=True))
     widths = [by_axis.get(axis, (0, 0)) for axis in range(x.rank)]
@@ -197,9 +194,7 @@ def _pad_with(x: Value, widths: list[tuple[int, int]], fill: Value) -> Value:
 def depth_to_space(x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     batch, _, height, width = tk.extents(x)
     depth, block = tk.static([x.shape[1]])[0] // blocksize**2, [blocksize, blocksize]
-    inner, perm = (
-        ([*block, depth], [0, 3, 4, 1, 5, 2]) if mode == "DCR" else ([depth, *block], [0, 1, 4, 2, 5, 3])
-    )
+    inner, perm = ([*block, depth], [0, 3, 4, 1, 5, 2]) if mode == "DCR" else ([depth, *block], [0, 1, 4, 2, 5, 3])
     blocks = tk.transpose(tk.reshape(x, [batch, *inner, height, width]), perm)
     return tk.reshape(blocks, [batch, depth, height * blocksize, width * blocksize])
 
