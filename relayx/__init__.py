@@ -21,6 +21,7 @@ __all__ = [
     "patterns",
     "refusals",
     "regions",
+    "split",
     "transform",
 ]
 
@@ -36,6 +37,7 @@ if TYPE_CHECKING or _missing is None:
     from relayx.passes.extraction import extract
     from relayx.passes.inspection import isolate, regions
     from relayx.passes.partitioning import backend_from_patterns, refusals
+    from relayx.passes.splitting import split
 
     _dialects.installed()
 else:

@@ -152,11 +152,17 @@ def prefetch(address: Any, locality: int) -> Any:
     return tir.Evaluate(tir.call_intrin(dtype, name, address, 0, locality, 1))
 
 
-def build(module: Any, target: Any, lowered: bool) -> Any:
+def build(module: Any, symbol: str, target: Any, lowered: bool) -> Any:
     """Machine code for a TIR module. A lowered one has plain loops over flat buffers, and is not optimised."""
     if not lowered:
         return tvm.build(module, target=target) if HAS_RELAY else tir.build(module, target)
     passes = tir.transform
     steps = [passes.BindTarget(target.with_host(target)), passes.MakePackedAPI()]
     steps += [passes.LowerTVMBuiltin(), passes.LowerIntrin()]
-    return tvm.get_global_func("target.build.llvm")(tvm.transform.Sequential(steps)(module), target)
+    module = tvm.transform.Sequential(steps)(module)
+    # TVM gives a private function a linkage on which LLVM aborts when it specialises one. Past the packing
+    # of arguments, a symbol changes nothing else.
+    for name, function in module.functions_items():
+        if name.name_hint != symbol:
+            module.update_func(name, function.with_attr("global_symbol", f"{symbol}_{name.name_hint}"))
+    return tvm.get_global_func("target.build.llvm")(module, target)

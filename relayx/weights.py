@@ -29,14 +29,13 @@ def hoist(mod: Any) -> tuple[Any, list[np.ndarray]]:
     if any("main" in modules.globals_read(graph) for graph in graphs.values()):
         return mod, []
     params: dict[Node, Any] = {}
-    arrays = []
+    arrays: list[np.ndarray] = []
     for node in _large_arguments(graphs["main"]):
         params[node] = builder.parameter(f"relayx_weights{len(arrays)}", builder.native_type(node))
         arrays.append(allocate(node.shape, node.dtype))
         arrays[-1][...] = node.value
     main = Rewriter(builder, Edits(replaced=params)).function(mod["main"], graphs["main"], list(params.values()))
-    main = main.without_attr("num_input")
-    return modules.updated(modules.updated(mod, {}, without=["main"]), {dialect.new_global("main", main): main}), arrays
+    return modules.with_main(dialect, mod, main.without_attr("num_input")), arrays
 
 
 def _large_arguments(graph: Graph) -> list[Node]:

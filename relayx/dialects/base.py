@@ -22,8 +22,8 @@ class Body(Protocol):
     def enter(self, node: Node) -> None:
         """What is bound next goes where `node` stood."""
 
-    def bind(self, expr: Any, node: Node, *, exported: bool, inlined: bool = False) -> Any:
-        """Make `expr` stand for `node`. An exported value is read beyond its block."""
+    def bind(self, expr: Any, node: Node, *, exported: bool, is_moved: bool) -> Any:
+        """Make `expr` stand for `node`. If exported, it is read beyond its block; if moved, its variable is taken."""
 
     def temporary(self, expr: Any, *, exported: bool = False) -> Any:
         """Bind an expression that stands for no node."""

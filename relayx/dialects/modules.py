@@ -5,7 +5,10 @@ from typing import Any
 
 import tvm
 
+from relayx.dialects.base import Builder, Dialect
+from relayx.dialects.rewriting import Rewriter
 from relayx.errors import Error
+from relayx.graph.edits import Edits
 from relayx.graph.view import Graph
 
 
@@ -18,6 +21,24 @@ def updated(mod: Any, functions: Mapping[Any, Any], without: Iterable[str] = ())
     for name in dropped:
         del result[name]
     return result
+
+
+def redirected(builder: Builder, mod: Any, graphs: Mapping[str, Graph], edits: Edits) -> Any:
+    """The module without the globals that `edits` renames, and with their callers rewritten.
+
+    A function whose signature changes needs a new global: the old one carries a type, and the input shares it.
+    """
+    callers = {
+        name: Rewriter(builder, edits).function(mod[name], graph)
+        for name, graph in graphs.items()
+        if name not in edits.renamed and edits.renamed.keys() & globals_read(graph)
+    }
+    return updated(mod, callers, without=edits.renamed)
+
+
+def with_main(dialect: Dialect, mod: Any, main: Any) -> Any:
+    """The module with a `main` of another signature."""
+    return dialect.typed(updated(updated(mod, {}, without=["main"]), {dialect.new_global("main", main): main}))
 
 
 def globals_read(graph: Graph) -> list[str]:

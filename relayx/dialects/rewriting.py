@@ -6,7 +6,7 @@ a graph nor the depth of its nesting uses Python's stack.
 
 from __future__ import annotations
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -27,6 +27,8 @@ class _Frame:
     results: frozenset[Node] = frozenset()
     #: The call whose callee is being written in line.
     site: Node | None = None
+    #: Whether the nodes have moved here from another function, whose variables must not be bound again.
+    is_moved: bool = False
 
 
 @dataclass
@@ -51,11 +53,11 @@ class Rewriter:
     def function(self, function: Any, graph: Graph, more_params: Sequence[Any] = ()) -> Any:
         return self.builder.rebuild(function, [*function.params, *more_params], _run(self._graph(graph, {})))
 
-    def excerpt(self, inputs: Sequence[Node], nodes: Sequence[Node], outputs: Sequence[Node]) -> Any:
-        """A function of its own that computes `outputs` from `inputs`, by way of `nodes`."""
+    def excerpt(self, inputs: Mapping[Node, str], nodes: Sequence[Node], outputs: Sequence[Node]) -> Any:
+        """A function of its own that computes `outputs` from the named `inputs`, by way of `nodes`."""
         frame = _Frame(self.builder.body(), {})
-        for node in inputs:
-            frame.values[node] = self.builder.parameter(node.native.name, self.builder.native_type(node))
+        for node, name in inputs.items():
+            frame.values[node] = self.builder.parameter(name, self.builder.native_type(node))
         params = list(frame.values.values())
         _run(self._steps(nodes, [], list(outputs), frame))
         results = [self._value(node, frame) for node in outputs]
@@ -106,7 +108,7 @@ class Rewriter:
 
     def _bind(self, expr: Any, node: Node, frame: _Frame) -> None:
         exported = self._is_exported(node, frame)
-        frame.values[node] = frame.body.bind(expr, node, exported=exported, inlined=frame.site is not None)
+        frame.values[node] = frame.body.bind(expr, node, exported=exported, is_moved=frame.is_moved)
 
     def _is_exported(self, node: Node, frame: _Frame) -> bool:
         return node in frame.results or (frame.site is None and (node.native.exported or node in self._exported))
@@ -130,7 +132,7 @@ class Rewriter:
         """A group becomes a function of tensors that returns tensors. Tuples are taken apart at the border."""
         builder, group = self.builder, outline.group
         frame.body.enter(group.nodes[0])
-        inner = _Frame(builder.body(), {})
+        inner = _Frame(builder.body(), {}, is_moved=True)
         params: list[Any] = []
         arguments: list[Any] = []
         for node in outline.inputs:
@@ -175,7 +177,7 @@ class Rewriter:
         graph, site = self.edits.inlines[call], frame.site or call
         for parameter, operand in zip(graph.inputs, call.operands[1:], strict=True):
             frame.values[parameter] = self._value(operand, frame)
-        inner = _Frame(frame.body, frame.values, site=site)
+        inner = _Frame(frame.body, frame.values, site=site, is_moved=True)
         yield self._steps(graph.nodes, [], [graph.result] if self._is_exported(call, frame) else [], inner)
         self.inlined[call] = [frame.values[node] for node in graph.nodes if node.is_op or node.op == "tuple_item"]
         frame.values[call] = self._value(graph.result, inner)

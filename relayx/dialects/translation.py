@@ -75,7 +75,7 @@ class Translator(ABC):
                 return Where(self._form(pattern.pattern), lambda node: self.holds(pattern, node), _CONDITIONS[kind])
         raise Untranslatable
 
-    def call(self, pattern: Any) -> Form:
+    def call(self, pattern: Any) -> Apply:
         callee = pattern.op
         if type(callee).__name__ == "FunctionPattern":
             raise Untranslatable

@@ -49,6 +49,8 @@ class Apply(Form):
     native: bool = False
     #: Allow more operands than `arguments`.
     open_ended: bool = False
+    #: Try the operands of an `add` or a `multiply` in both orders.
+    commutes: bool = True
 
     def parts(self) -> tuple[Form, ...]:
         return self.arguments or ()

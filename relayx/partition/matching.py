@@ -96,7 +96,7 @@ class Matcher:
         if len(operands) < len(arguments) or (len(operands) > len(arguments) and not open_ended):
             self._miss(state.covered, f"the {node.op} has {len(operands)} operands, not {len(arguments)}")
             return
-        swap = arguments and node.native_op in _COMMUTATIVE
+        swap = arguments and form.commutes and node.native_op in _COMMUTATIVE
         for order in (operands, operands[::-1]) if swap else (operands,):
             for result in self._match_all(arguments, order, state):
                 yield result.read(order[len(arguments) :])

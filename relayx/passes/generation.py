@@ -98,7 +98,7 @@ def _callback(title: str, function: Callable[..., Any], count: int, outputs: Seq
         if (found := [array.shape for array in arrays]) != (wanted := [kind.shape for kind in outputs]):
             raise Error(f"{title}: the Python kernel returned the shapes {found}, but the region has {wanted}")
         for tensor, array, kind in zip(tensors[count:], arrays, outputs, strict=True):
-            if not np.can_cast(array.dtype, kind.dtype, "same_kind"):
+            if not np.can_cast(array.dtype, np.dtype(kind.dtype), "same_kind"):
                 raise Error(f"{title}: the Python kernel returned {array.dtype}, but the region has {kind.dtype}")
             tensor.copyfrom(array.astype(kind.dtype))
 

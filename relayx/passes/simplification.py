@@ -14,8 +14,10 @@ from relayx.partition.planning import open_graphs
 from relayx.passes.partitioning import is_grouped
 
 #: Ops that stand for more than their value: marks for later passes, and calls of other functions.
-_NEVER_FOLDED = ("annotation.", "qnn.", "memory.", "vm.", "call_", "invoke_", "make_", "builtin.", "dist.", "ccl.")
-_NEVER_FOLDED += ("on_device", "device_copy", "hint_on_device", "to_vdevice", "dequantize", "grad.", "debug")
+_NEVER_FOLDED = tuple(
+    """annotation. qnn. memory. vm. call_ invoke_ make_ builtin. dist. ccl. grad.
+    on_device device_copy hint_on_device to_vdevice dequantize debug""".split()
+)
 #: A result is not stored if it has more elements than its operands and than this.
 _MOST_NEW_ELEMENTS = 1 << 12
 
@@ -58,7 +60,7 @@ def _fold(dialect: Dialect, graph: Graph, replaced: dict[Node, Any]) -> None:
     results = [node for node in dict.fromkeys(through_tuples(outside)) if node in known and node.type.fields is None]
     if results:
         builder, target = dialect.builder(), targets.resolve()
-        mod = dialect.as_module(Rewriter(builder, Edits()).excerpt([], list(known), results))
+        mod = dialect.as_module(Rewriter(builder, Edits()).excerpt({}, list(known), results))
         executable = dialect.link(dialect.dispatch(dialect.typed(mod), {}, {}, target), target)
         for node, tensor in zip(results, threads.run(lambda: executable.run([])), strict=True):
             replaced[node] = builder.constant(tensor.numpy())

@@ -68,12 +68,12 @@ class _Body:
         if native.binding is not None:
             self._block = native.block
 
-    def bind(self, expr: Any, node: Node, *, exported: bool, inlined: bool = False) -> Any:
+    def bind(self, expr: Any, node: Node, *, exported: bool, is_moved: bool) -> Any:
         old = cast(RelaxNative, node.native).binding
         if old is None:
             return expr
         variable = old.var
-        if inlined or isinstance(variable, relax.DataflowVar) != self._is_local(exported):
+        if is_moved or isinstance(variable, relax.DataflowVar) != self._is_local(exported):
             variable = self._variable(variable.name, variable.ty, exported, variable.span)
         if isinstance(old, relax.MatchCast):
             return self._append(relax.MatchCast(variable, expr, old.ty, old.span))
@@ -120,7 +120,7 @@ class RelaxBuilder:
         return relax.Var(name, native_type)
 
     def function(self, params: Sequence[Any], body: Any, attrs: Mapping[str, Any]) -> Any:
-        is_pure = relax.analysis.contains_impure_call(body) is None
+        is_pure = not relax.analysis.contains_impure_call(body)
         return relax.Function(list(params), body, body.ty, is_pure).with_attr(dict(attrs))
 
     def rebuild(self, function: Any, params: Sequence[Any], body: Any) -> Any:

@@ -21,7 +21,6 @@ from relayx.dialects.kernels import Kernel
 from relayx.dialects.relax.builder import RelaxBuilder, with_type
 from relayx.dialects.relax.reader import read_module
 from relayx.dialects.relax.scheduling import lower_remaining_ops
-from relayx.dialects.rewriting import Rewriter
 from relayx.graph.edits import Edits
 
 
@@ -31,15 +30,11 @@ def has_generator(name: str) -> bool:
 
 def dispatch(mod: Any, kernels: Mapping[str, Kernel], external: Mapping[str, str], target: Any) -> Any:
     functions = {name: mod[name].with_attr({"Codegen": key, "global_symbol": name}) for name, key in external.items()}
-    functions |= {name: _launcher(mod[name], kernel) for name, kernel in kernels.items()}
-    # A launcher takes more arguments than its region did, so it needs a global of the new type.
-    renamed = {name: with_type(relax.GlobalVar(name), functions[name].ty) for name in kernels}
-    edits = Edits(renamed=renamed, appended={name: kernel.constants for name, kernel in kernels.items()})
-    for name, graph in read_module(mod).items():
-        if kernels.keys() & modules.globals_read(graph):
-            functions[name] = Rewriter(RelaxBuilder(), edits).function(mod[name], graph)
-    functions = {renamed.get(name, name): function for name, function in functions.items()}
-    mod = modules.updated(modules.updated(mod, {}, without=kernels), functions)
+    launchers = {name: _launcher(mod[name], kernel) for name, kernel in kernels.items()}
+    callees = {name: with_type(relax.GlobalVar(name), function.ty) for name, function in launchers.items()}
+    edits = Edits(renamed=callees, appended={name: kernel.constants for name, kernel in kernels.items()})
+    mod = modules.redirected(RelaxBuilder(), modules.updated(mod, functions), read_module(mod), edits)
+    mod = modules.updated(mod, {callees[name]: function for name, function in launchers.items()})
     attached = list(of_function(mod).get("external_mods", ()))
     if any("Codegen" in of_function(function) for function in mod.functions.values()):
         mod = relax.transform.RunCodegen()(mod.without_attr("external_mods"))

@@ -10,7 +10,7 @@ from tvm.relax import dpl
 from relayx.dialects.base import StockPattern
 from relayx.dialects.translation import Translator, covered
 from relayx.errors import Error
-from relayx.graph.forms import Apply, Form, Match, Where
+from relayx.graph.forms import Form, Match, Where
 from relayx.graph.view import Node
 
 #: How far upstream TVM's matcher may look. It is handed the bindings, and patterns are far shallower.
@@ -77,10 +77,11 @@ def _bindings(nodes: list[Node]) -> dict[Any, Any]:
 
 
 class _Translator(Translator):
-    def call(self, pattern: Any) -> Form:
-        """Whether a pattern allows further operands is hidden from Python, so TVM is asked when there are some."""
-        form = super().call(pattern)
-        assert isinstance(form, Apply)
+    def convert(self, pattern: Any, kind: str) -> Form:
+        """Whether a call allows further operands is hidden from Python, so TVM is asked when there are some."""
+        if kind != "CallPattern":
+            return super().convert(pattern, kind)
+        form = self.call(pattern)
         count = len(pattern.args)
         return Where(
             replace(form, open_ended=True),

@@ -50,7 +50,7 @@ class _Visitor(relax.PyExprVisitor):
             self._add_nested(binding, Node("function", native), [(list(value.params), value.body)], False)
         elif isinstance(value, relax.If):
             node = Node("opaque", native, [self._resolve(value.cond)])
-            impure = relax.analysis.contains_impure_call(value) is not None
+            impure = relax.analysis.contains_impure_call(value)
             self._add_nested(binding, node, [([], value.true_branch), ([], value.false_branch)], impure)
         elif isinstance(value, relax.Tuple) and not _is_literal(value):
             self._add(binding, Node("tuple", native, [self._resolve(field) for field in value.fields]))

@@ -30,7 +30,7 @@ def lower_remaining_ops(mod: Any, target: Any) -> Any:
 
 def _is_unscheduled(function: Any) -> bool:
     """A reshape is left as it is, for the pipeline to recognise and turn into a view."""
-    has_blocks = isinstance(function.body, s_tir.SBlockRealize)
+    has_blocks = isinstance(function.body, s_tir.SBlockRealize) and function.body.block.name_hint == "root"
     return has_blocks and _SCHEDULED not in function.attrs and not relax.analysis.has_reshape_pattern(function)
 
 

@@ -62,9 +62,9 @@ class _Body:
     def enter(self, node: Node) -> None:
         """Relay has no blocks."""
 
-    def bind(self, expr: Any, node: Node, *, exported: bool, inlined: bool = False) -> Any:
+    def bind(self, expr: Any, node: Node, *, exported: bool, is_moved: bool) -> Any:
         variable = cast(RelayNative, node.native).variable
-        if variable is None or inlined:
+        if variable is None or is_moved:
             return expr
         self._lets.append((variable, expr))
         return variable

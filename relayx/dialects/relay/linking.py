@@ -58,16 +58,14 @@ def dispatch(mod: Any, kernels: Mapping[str, Kernel], external: Mapping[str, str
     graphs = read_module(mod)
     # The graph executor takes one function, and Relay's own inliner only a global with one caller.
     mentions = Counter(name for graph in graphs.values() for name in modules.globals_read(graph))
-    repeated = {name: function for name, function in functions.items() if mentions[name] > 1}
-    appended = {name: kernel.constants for name, kernel in kernels.items()}
-    for name, graph in graphs.items():
-        if name not in functions and functions.keys() & modules.globals_read(graph):
-            rewriter = Rewriter(RelayBuilder(), Edits(renamed=repeated, appended=appended))
-            functions[name] = rewriter.function(mod[name], graph)
-    return typed(inline_regions(modules.updated(mod, functions, without=repeated)))
+    callees = {name: function if mentions[name] > 1 else relay.GlobalVar(name) for name, function in functions.items()}
+    edits = Edits(renamed=callees, appended={name: kernel.constants for name, kernel in kernels.items()})
+    mod = modules.redirected(RelayBuilder(), mod, graphs, edits)
+    added = {callees[name]: function for name, function in functions.items() if mentions[name] < 2}
+    return typed(_inline_plain_regions(modules.updated(mod, added)))
 
 
-def inline_regions(mod: Any) -> Any:
+def _inline_plain_regions(mod: Any) -> Any:
     """Write the regions that have no code generator back into their callers, where TVM compiles them."""
     graphs = read_module(mod)
     plain = {name for name, graph in graphs.items() if name != "main" and _is_plain_region(mod[name], graph)}

@@ -1,5 +1,6 @@
 """Relay's `DFPattern`s and pattern tables."""
 
+from dataclasses import replace
 from typing import Any
 
 import tvm
@@ -10,7 +11,7 @@ from relayx.dialects.attributes import plain
 from relayx.dialects.base import StockPattern
 from relayx.dialects.translation import Translator, Untranslatable, covered
 from relayx.errors import Error
-from relayx.graph.forms import Form, Match
+from relayx.graph.forms import Apply, Form, Match
 from relayx.graph.view import Node
 
 
@@ -39,6 +40,10 @@ class _Translator(Translator):
             raise Untranslatable
         return super().convert(pattern, kind)
 
+    def call(self, pattern: Any) -> Apply:
+        """Relay swaps operands only for a pattern that names one op."""
+        return replace(super().call(pattern), commutes=isinstance(pattern.op, dfp.ExprPattern))
+
     def holds(self, pattern: Any, node: Node) -> bool:
         """TVM's matcher indexes all that is upstream of its argument, so it is shown no more than it needs."""
         expr = node.native.expr
@@ -60,7 +65,7 @@ class _Translator(Translator):
         expr = root.native.expr
         if not pattern.match(expr):
             return None
-        matched = set()
+        matched: set[Any] = set()
 
         def record(pre: Any, post: Any, parts: Any) -> Any:
             if pre.same_as(expr):

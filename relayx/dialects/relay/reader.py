@@ -260,7 +260,9 @@ def _post_order(visitor: _Visitor, top: _Entry) -> list[_Entry]:
             tails = [result for _, result in entry.bodies] + (entry.operands[1:] if entry.op == "let" else [])
             for tail in tails:
                 tail.is_tail = True
-            for child in reversed(entry.operands + [result for _, result in entry.bodies]):
+            # A callee comes after its arguments, so that functions are met in the order in which they run.
+            operands = entry.operands[1:] + entry.operands[:1] if entry.op == "call" else entry.operands
+            for child in reversed(operands + [result for _, result in entry.bodies]):
                 child.uses += 1
                 stack.append((child, False))
     return order

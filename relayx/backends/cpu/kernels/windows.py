@@ -82,7 +82,8 @@ def _emit(e: Emitter, kernel: Kernel, image: View, window: Window, steps: _Steps
 
     work = kernel.size * math.prod(window.size)
     with e.loop(image.shape[0] * math.prod(outer), work=work) as row:
-        item, indices = row, []
+        item = row
+        indices: list[Any] = []
         for extent in reversed(outer):
             item, index = divide(item, extent)
             indices.insert(0, e.let(index))

@@ -67,7 +67,7 @@ def _folded(x: View, y: View, change: Callable[[Product, np.ndarray], Product | 
     if table is None or table.stride(0) != 0:
         return None
     changed = change(product, replace(table, axes=table.axes[1:]).array().astype(np.float64))
-    return changed and replace(x, base=changed)
+    return None if changed is None else replace(x, base=changed)
 
 
 @lowers("add", dtypes=NUMBER)

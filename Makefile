@@ -1,0 +1,37 @@
+# The two generations of TVM cannot share an environment, so each gets its own. TVM=relay or TVM=relax picks one.
+TVM ?= relay relax
+PYTHON ?= python3
+
+ifneq ($(filter-out relay relax,$(TVM)),)
+$(error TVM must be relay or relax, not '$(TVM)')
+endif
+
+TOOLS = .venv-$(lastword $(TVM))/bin
+
+.PHONY: demo test lint benchmark clean
+.SECONDARY:
+
+demo: $(TVM:%=.venv-%/demo.installed)
+	@set -e; for tvm in $(TVM); do .venv-$$tvm/bin/python -m benchmarks.demo; done
+
+test: lint $(TVM:%=.venv-%/test.installed)
+	set -e; for tvm in $(TVM); do .venv-$$tvm/bin/python -m pytest -q; done
+
+lint: .venv-$(lastword $(TVM))/test.installed
+	$(TOOLS)/ruff check .
+	$(TOOLS)/ruff format --check .
+	$(TOOLS)/mypy
+	$(TOOLS)/lint-imports --no-cache
+
+benchmark: $(TVM:%=.venv-%/benchmark.installed)
+	$(TOOLS)/python -m benchmarks.speed $(TVM:%=--python .venv-%/bin/python)
+	set -e; for tvm in $(TVM); do .venv-$$tvm/bin/python -m benchmarks.partitioning; done
+
+clean:
+	rm -rf .venv-relay .venv-relax build dist
+
+# .venv-GENERATION/EXTRA.installed records that the environment has that extra.
+.venv-%.installed: pyproject.toml
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --editable ".[$(*D),$(*F)]"
+	touch $@

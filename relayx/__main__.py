@@ -1,0 +1,3 @@
+from relayx.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,143 @@
+"""The passes among TVM's own."""
+
+import numpy as np
+import pytest
+import tvm
+from ir import (
+    RELAY,
+    assert_close,
+    const,
+    ir,
+    is_op,
+    module,
+    op_calls,
+    partitioned,
+    random,
+    region_ops,
+    run_stock,
+    well_formed,
+    wildcard,
+)
+
+import relayx
+from relayx import compat, transform
+
+X, W, B = random(1, 4, 6, 6), random(4, 4, 3, 3), random(4, 1, 1)
+CONV = is_op("nn.conv2d")(wildcard(), wildcard())
+NPU = relayx.Backend(
+    "npu", patterns=[relayx.Pattern("conv_relu", is_op("nn.relu")(CONV | is_op("add")(CONV, wildcard())))]
+)
+
+
+def network():
+    def build(net, x):
+        y = net.relu(net.add(net.conv2d(x, const(W)), const(B)))
+        return net.softmax(net.atan(net.multiply(y, net.add(const(1.0), const(2.0)))), axis=1)
+
+    return module(build, x=X.shape)
+
+
+def pipeline():
+    return [
+        transform.Simplify(),
+        transform.Partition([NPU, "cpu"]),
+        transform.ExtractFunctions(),
+        transform.Dispatch("llvm"),
+    ]
+
+
+@pytest.mark.parametrize("executor", ["vm", "graph"][: 1 + RELAY])
+def test_stock_builds_accept_the_result_among_stock_passes(executor):
+    sequential = ir.transform.Sequential if RELAY else tvm.transform.Sequential
+    stock = [ir.transform.FoldConstant(), ir.transform.DeadCodeElimination()]
+    mod = sequential([step for ours in pipeline() for step in (ours, *stock)])(network())
+    assert_close(run_stock(well_formed(mod), X, executor=executor), run_stock(network(), X))
+    assert [ops for backend, ops in region_ops(mod) if backend == "cpu"] == [["multiply"], ["nn.softmax"]]
+
+
+def test_each_pass_leaves_its_input_unchanged():
+    mod = network()
+    for step in pipeline():
+        text, copy = str(mod), tvm.ir.load_json(tvm.ir.save_json(mod))
+        result = step(mod)
+        assert str(mod) == text
+        assert compat.structural_equal(mod, copy)
+        mod = result
+
+
+def test_each_pass_can_run_twice():
+    mod = network()
+    for step in pipeline()[:3]:
+        mod = step(mod)
+        assert compat.structural_equal(step(mod), mod)
+    dispatched = pipeline()[3](mod)
+    assert_close(run_stock(pipeline()[3](dispatched), X), run_stock(network(), X))
+
+
+def test_compile_takes_a_module_at_any_stage():
+    mod, expected = network(), run_stock(network(), X)
+    for step in pipeline():
+        mod = step(mod)
+        assert_close(relayx.compile(mod)(X), expected)
+
+
+def test_a_disabled_pass_is_skipped():
+    with tvm.transform.PassContext(disabled_pass=["Partition"]):
+        assert relayx.regions(tvm.transform.Sequential(pipeline()[:3])(network())) == []
+
+
+def test_instruments_see_each_pass():
+    seen = []
+
+    @tvm.instrument.pass_instrument
+    class Recorder:
+        def run_after_pass(self, mod, info):
+            seen.append(info.name)
+
+    with tvm.transform.PassContext(instruments=[Recorder()]):
+        tvm.transform.Sequential(pipeline())(network())
+    ours = ["Simplify", "Partition", "ExtractFunctions", "Dispatch"]
+    assert [name for name in seen if name in ours] == ours
+
+
+def test_only_dispatch_sets_tvms_own_marks():
+    mod = partitioned(network(), NPU, "cpu")
+    assert not any(key in item.attrs for item in mod.functions.values() for key in ("Compiler", "Codegen"))
+
+
+def test_dispatch_needs_to_know_the_back_end():
+    mod = partitioned(network(), NPU)
+    [region] = relayx.regions(mod)
+    mod.update_func(mod.get_global_var(region.name), mod[region.name].with_attr("relayx.backend", "lost"))
+    with pytest.raises(relayx.Error, match="no back end named 'lost'"):
+        transform.Dispatch()(mod)
+    assert_close(run_stock(transform.Dispatch(backends=[relayx.Backend("lost")])(mod), X), run_stock(network(), X))
+
+
+@pytest.mark.parametrize("target", ["cuda", "llvm -mcpu=nonesuch", "lvm", 3])
+def test_a_bad_target_is_an_error(target):
+    with pytest.raises(relayx.Error, match=r"llvm|mcpu"):
+        transform.Dispatch(target)
+
+
+def test_simplify_folds_merges_and_drops():
+    def build(net, x):
+        net.cos(x)
+        weight = net.transpose(net.multiply(const(random(3, 2)), const(2.0)))
+        first, second = (net.sum(net.add(x, const(1.0)), axis=0, keepdims=True) for _ in "ab")
+        return net.add(net.multiply(first, second), weight), net.sum(net.add(x, const(1.0)), axis=1)
+
+    mod = module(build, x=(2, 3))
+    result = well_formed(transform.Simplify()(mod))
+    assert sorted(op_calls(result["main"])) == ["add", "add", "multiply", "sum", "sum"]
+    assert_close(run_stock(result, random(2, 3)), run_stock(mod, random(2, 3)))
+
+
+def test_simplify_does_not_store_a_large_broadcast():
+    result = transform.Simplify()(module(lambda net, x: net.add(x, net.broadcast_to(const(1.0), (300, 300))), x=(1,)))
+    assert op_calls(result["main"]) == ["broadcast_to", "add"]
+
+
+def test_simplify_tells_zeros_of_either_sign_apart():
+    mod = module(lambda net, x: (net.divide(x, const(0.0)), net.divide(x, const(-0.0))), x=(1,))
+    assert np.ravel(relayx.compile(mod)(np.ones(1, "float32"))).tolist() == [np.inf, -np.inf]
