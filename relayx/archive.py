@@ -6,7 +6,7 @@ import os
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -37,50 +37,64 @@ class Manifest:
     outputs: list[Port]
 
 
-def write(
-    path: str | os.PathLike[str],
-    manifest: Manifest,
-    executable: Executable,
-    arrays: Sequence[np.ndarray],
-    sources: Mapping[str, str],
-) -> None:
+@dataclass(frozen=True)
+class Contents:
+    """A compiled model. What only saving or inspection needs is made on demand."""
+
+    manifest: Manifest
+    executable: Executable
+    #: Passed to the executable after the inputs.
+    weights: Sequence[np.ndarray]
+    library: Callable[[], bytes]
+    #: The generated code of each region.
+    sources: Callable[[], dict[str, str]]
+
+
+def export(executable: Executable) -> bytes:
+    """The executable as a shared library."""
+    with tempfile.TemporaryDirectory(prefix="relayx-") as folder:
+        executable.export(Path(folder, _LIBRARY))
+        return Path(folder, _LIBRARY).read_bytes()
+
+
+def write(path: str | os.PathLike[str], contents: Contents) -> None:
+    manifest, arrays = contents.manifest, contents.weights
     fields = {"format_version": FORMAT_VERSION, **asdict(manifest)}
     fields["weights"] = [{"shape": array.shape, "dtype": str(array.dtype)} for array in arrays]
-    with files.replacing(path) as file, tempfile.TemporaryDirectory(prefix="relayx-") as folder:
-        executable.export(Path(folder, _LIBRARY))
-        with zipfile.ZipFile(file, "w") as archive:
-            archive.writestr(_MANIFEST, json.dumps(fields, indent=1))
-            archive.writestr(_SOURCES, json.dumps(dict(sources)), zipfile.ZIP_DEFLATED, 1)
-            archive.write(Path(folder, _LIBRARY), _LIBRARY)
-            for index, array in enumerate(arrays):
-                with archive.open(f"weights/{index}", "w", force_zip64=True) as member:
-                    member.write(array.reshape(-1).view(np.uint8).data)
+    with files.replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
+        archive.writestr(_MANIFEST, json.dumps(fields, indent=1))
+        archive.writestr(_SOURCES, json.dumps(contents.sources()), zipfile.ZIP_DEFLATED, 1)
+        archive.writestr(_LIBRARY, contents.library())
+        for index, array in enumerate(arrays):
+            with archive.open(f"weights/{index}", "w", force_zip64=True) as member:
+                member.write(array.reshape(-1).view(np.uint8).data)
 
 
-def read(path: str | os.PathLike[str]) -> tuple[Manifest, Executable, list[np.ndarray], bytes]:
-    """The manifest, the executable, its weights, and the sources as compressed JSON."""
+def read(path: str | os.PathLike[str]) -> Contents:
     name = os.fspath(path)
-    with tempfile.TemporaryDirectory(prefix="relayx-") as folder:
-        try:
-            with zipfile.ZipFile(name) as archive:
-                fields = json.loads(archive.read(_MANIFEST))
-                manifest = _manifest(name, fields)
-                arrays = [_weights(archive, index, **kind) for index, kind in enumerate(fields["weights"])]
-                sources = zlib.compress(archive.read(_SOURCES), 1)
-                archive.extract(_LIBRARY, folder)
-        except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
-            raise Error(f"cannot read {name!r}: {error.strerror}; give the file that Model.save wrote") from None
-        except Error:
-            raise
-        except Exception as error:
-            raise Error(f"{name!r} is damaged, or is no saved relayx model ({summary(error)}); {_AGAIN}") from None
-        try:
-            return manifest, dialects.installed().load(Path(folder, _LIBRARY)), arrays, sources
-        except Exception as error:
-            raise Error(
-                f"TVM {tvm.__version__} cannot load {name!r}, which was compiled with TVM {manifest.tvm_version} "
-                f"({summary(error)}); {_AGAIN}"
-            ) from None
+    try:
+        with zipfile.ZipFile(name) as archive:
+            fields = json.loads(archive.read(_MANIFEST))
+            manifest = _manifest(name, fields)
+            arrays = [_weights(archive, index, **kind) for index, kind in enumerate(fields["weights"])]
+            sources = zlib.compress(archive.read(_SOURCES), 1)
+            library = archive.read(_LIBRARY)
+    except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
+        raise Error(f"cannot read {name!r}: {error.strerror}; give the file that Model.save wrote") from None
+    except Error:
+        raise
+    except Exception as error:
+        raise Error(f"{name!r} is damaged, or is no saved relayx model ({summary(error)}); {_AGAIN}") from None
+    try:
+        with tempfile.TemporaryDirectory(prefix="relayx-") as folder:
+            Path(folder, _LIBRARY).write_bytes(library)
+            executable = dialects.installed().load(Path(folder, _LIBRARY))
+    except Exception as error:
+        raise Error(
+            f"TVM {tvm.__version__} cannot load {name!r}, which was compiled with TVM {manifest.tvm_version} "
+            f"({summary(error)}); {_AGAIN}, and see that TMPDIR is a folder that programs may run from"
+        ) from None
+    return Contents(manifest, executable, arrays, lambda: library, lambda: json.loads(zlib.decompress(sources)))
 
 
 def _weights(archive: zipfile.ZipFile, index: int, shape: list[int], dtype: str) -> np.ndarray:

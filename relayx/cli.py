@@ -143,7 +143,7 @@ def _compile(arguments: argparse.Namespace) -> None:
 
 def _extract(arguments: argparse.Namespace) -> None:
     partition = relayx.transform.Partition(arguments.backend or "cpu")
-    import tvm
+    from relayx import compat
 
     mod = relayx.transform.Simplify()(relayx.load(arguments.model, dict(arguments.input) or None))
     mod = relayx.extract(partition(mod))
@@ -157,7 +157,7 @@ def _extract(arguments: argparse.Namespace) -> None:
         path = folder / f"{urllib.parse.quote(region.name, safe='')}.json"
         _refuse_overwriting(str(path), [arguments.model])
         with files.replacing(path) as file:
-            file.write(tvm.ir.save_json(relayx.isolate(mod, region.name)).encode())
+            file.write(compat.to_json(relayx.isolate(mod, region.name)).encode())
         print(f"wrote {path} ({region.backend or 'no back end'}, {len(region.ops)} ops)")
 
 

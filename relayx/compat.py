@@ -1,5 +1,6 @@
 """Everything that was renamed between TVM 0.19 and 0.27, under one name each."""
 
+import importlib.metadata
 import importlib.util
 from collections.abc import Sequence
 from typing import Any
@@ -48,6 +49,21 @@ def tensor(array: np.ndarray) -> Any:
 def shared_tensor(array: np.ndarray) -> Any:
     """The array itself as a TVM tensor. Its data must be aligned to 64 bytes."""
     return (tvm.nd if HAS_RELAY else tvm.runtime).from_dlpack(array)
+
+
+def items(array: Any) -> list[Any]:
+    """The items of a TVM array. Iterating over one in TVM 0.19 asks for its length again at every step."""
+    return [tvm.runtime._ffi_api.ArrayGetItem(array, i) for i in range(len(array))] if HAS_RELAY else list(array)
+
+
+def to_json(module: Any) -> str:
+    if not HAS_RELAY and tvm.__version__.startswith("0.27"):
+        version = importlib.metadata.version("apache-tvm-ffi")
+        if tuple(map(int, version.split(".")[:3])) >= (0, 1, 15):
+            raise Error(
+                f"TVM 0.27 crashes writing JSON beside apache-tvm-ffi {version}; install 'apache-tvm-ffi<0.1.15'"
+            )
+    return str(tvm.ir.save_json(module))
 
 
 def dtype_of(expr: Any) -> str:

@@ -7,9 +7,7 @@ import os
 import re
 import threading
 import warnings
-import zlib
-from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -29,20 +27,10 @@ from relayx.signature import Port
 class Model:
     """A compiled model. `compile` and `Model.load` make one. Several threads may call it; they take turns."""
 
-    def __init__(
-        self,
-        manifest: archive.Manifest,
-        executable: Executable,
-        arrays: Sequence[np.ndarray],
-        sources: Callable[[], dict[str, str]],
-        module: Any = None,
-        unsavable: str | None = None,
-    ) -> None:
-        self._manifest = manifest
-        self._executable = executable
-        self._weights = arrays
-        self._weight_tensors = [compat.shared_tensor(array) for array in arrays]
-        self._sources = sources
+    def __init__(self, contents: archive.Contents, module: Any = None, unsavable: str | None = None) -> None:
+        self._contents = contents
+        self._manifest = contents.manifest
+        self._weights = [compat.shared_tensor(array) for array in contents.weights]
         self._module = module
         self._unsavable = unsavable
         self._lock = threading.Lock()
@@ -76,7 +64,7 @@ class Model:
 
     def _run(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
         try:
-            results = self._executable.run([*map(compat.tensor, arrays), *self._weight_tensors])
+            results = self._contents.executable.run([*map(compat.tensor, arrays), *self._weights])
             return [tensor.numpy() for tensor in results]
         except Error:
             raise
@@ -85,7 +73,7 @@ class Model:
 
     def source(self, name: str) -> str:
         """The generated code of a region, as LLVM IR or as the C that its back end wrote."""
-        sources = self._sources()
+        sources = self._contents.sources()
         if name not in sources:
             raise Error(f"no back end generated code for {name!r}; those with code are: {', '.join(sources) or 'none'}")
         return sources[name]
@@ -95,13 +83,12 @@ class Model:
         if self._unsavable:
             raise Error(self._unsavable)
         with self._lock:
-            archive.write(path, self._manifest, self._executable, self._weights, self._sources())
+            archive.write(path, self._contents)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Model:
         """Open a saved model. It holds machine code, so open only files that you would run as a program."""
-        manifest, executable, arrays, sources = archive.read(path)
-        return cls(manifest, executable, arrays, lambda: json.loads(zlib.decompress(sources)))
+        return cls(archive.read(path))
 
 
 def compile(source: Any, inputs: Any = None, *, target: Any = None, backends: Backends | None = None) -> Model:
@@ -137,7 +124,8 @@ def compile(source: Any, inputs: Any = None, *, target: Any = None, backends: Ba
     features = sorted(frozenset().union(*map(targets.features, all_targets)))
     manifest = archive.Manifest(dialect.NAME, tvm.__version__, targets.architecture(resolved), features, *ports)
     c_sources = {name: attrs.get(marks.C_SOURCE) for name, attrs in kernels.items()}
-    return Model(manifest, executable, arrays, cache(lambda: _sources(executable, c_sources)), mod, _unsavable(kernels))
+    library, sources = partial(archive.export, executable), cache(partial(_sources, executable, c_sources))
+    return Model(archive.Contents(manifest, executable, arrays, library, sources), mod, _unsavable(kernels))
 
 
 def _ports(mod: Any) -> tuple[list[Port], list[Port]]:

@@ -61,7 +61,7 @@ def test_functions_are_found_in_arguments_in_branches_and_behind_others():
 
     mod = well_formed(relayx.extract(module(build, dataflow=False, flag=((), "bool"), x=(4,))))
     assert_all_lifted(mod)
-    assert [region.name for region in relayx.regions(mod)] == ["relu_0", "sin_abs_0", "sin_0", "exp_0"]
+    assert [region.name for region in relayx.regions(mod)] == ["relu_0", "abs_sin_0", "sin_0", "exp_0"]
     assert_close(run_stock(mod, np.bool_(True), X), np.exp(np.sin(np.maximum(X, 0))))
 
 

@@ -14,7 +14,7 @@ _REDUCTIONS = frozenset({"sum", "mean", "max", "min", "prod", "variance", "std",
 def plain(value: Any) -> Any:
     """Numbers, strings and tuples for their TVM counterparts. Anything else is returned as it is."""
     if isinstance(value, str | compat.DataType):
-        return str(value)[:]
+        return "".join(str(value))  # TVM 0.19 has a subclass of str, which `str` keeps.
     if isinstance(value, compat.tir.IntImm | compat.tir.FloatImm | compat.StringImm):
         return value.value
     if isinstance(value, tvm.ir.Array | list | tuple):
@@ -31,7 +31,7 @@ def of_function(function: Any) -> dict[str, Any]:
 def source_name(span: Any) -> str:
     while span is not None and hasattr(span, "spans"):
         span = span.spans[0] if len(span.spans) else None
-    return "" if span is None or span.source_name is None else str(span.source_name.name)
+    return "" if span is None or span.source_name is None else plain(span.source_name.name)
 
 
 def normalised(node: Node, native: Mapping[str, Any]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -40,7 +40,7 @@ class Builder(Protocol):
 
     def native_type(self, node: Node) -> Any: ...
     def parameter(self, name: str, native_type: Any) -> Any: ...
-    def function(self, params: Sequence[Any], body: Any, attrs: Mapping[str, Any]) -> Any: ...
+    def function(self, params: Sequence[Any], body: Any, attrs: Mapping[str, Any], result_type: Any = None) -> Any: ...
     def rebuild(self, function: Any, params: Sequence[Any], body: Any) -> Any: ...
     def close(self, function: Any) -> Any:
         """Make a function fit to be a global."""
@@ -79,6 +79,9 @@ class Dialect(Protocol):
     def read(self, function: Any) -> Graph: ...
     def read_module(self, mod: Any) -> dict[str, Graph]:
         """The graph of each function of this IR, by name."""
+
+    def read_typed(self, mod: Any, wanted: Callable[[Graph], Iterable[Node]]) -> tuple[Any, dict[str, Graph]]:
+        """The module and its graphs, with types at least on the nodes wanted. Raises `Error` as `typed` does."""
 
     def new_global(self, name: str, function: Any) -> Any: ...
     def as_main(self, function: Any) -> Any: ...

@@ -10,11 +10,13 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from tvm.ir import TupleType
+
 from relayx.dialects.base import Body, Builder
 from relayx.dialects.ordering import Outline, schedule, through_tuples
 from relayx.graph import marks
 from relayx.graph.edits import Edits, Group
-from relayx.graph.view import FREE, Graph, Node, Type
+from relayx.graph.view import FREE, Graph, Node
 
 _Task = Generator["_Task", Any, Any]
 
@@ -136,42 +138,45 @@ class Rewriter:
         params: list[Any] = []
         arguments: list[Any] = []
         for node in outline.inputs:
-            first = len(params)
-            for native_type in _leaf_types(node.type, builder.native_type(node)):
-                params.append(builder.parameter(f"p{len(params)}", native_type))
-            inner.values[node.origin] = self._pack(node.type, iter(params[first:]))
-            arguments += self._unpack(node.type, self._value(node, frame), frame.body)
+            kind, first = builder.native_type(node), len(params)
+            for leaf in _leaf_types(kind):
+                params.append(builder.parameter(f"p{len(params)}", leaf))
+            inner.values[node.origin] = self._pack(kind, iter(params[first:]))
+            arguments += self._unpack(kind, self._value(node, frame), frame.body)
         yield self._steps(group.nodes, group.inner, outline.outputs, inner)
+        kinds = {node: builder.native_type(node) for node in outline.outputs}
         results = [
             leaf
-            for node in outline.outputs
-            for leaf in self._unpack(node.type, self._value(node, inner), inner.body, exported=True)
+            for node, kind in kinds.items()
+            for leaf in self._unpack(kind, self._value(node, inner), inner.body, exported=True)
         ]
         body = inner.body.finish(results[0] if len(results) == 1 else builder.tuple(results))
         for parameter, argument in builder.hidden_arguments(params, body):
             params.append(parameter)
             arguments.append(argument)
-        call = builder.call(frame.body.temporary(builder.function(params, body, group.attrs)), arguments)
+        types = [leaf for kind in kinds.values() for leaf in _leaf_types(kind)]
+        function = builder.function(params, body, group.attrs, types[0] if len(types) == 1 else TupleType(types))
+        call = builder.call(frame.body.temporary(function), arguments)
         if len(results) > 1:
             call = frame.body.temporary(call)
         leaves = iter([call] if len(results) == 1 else [builder.item(call, i) for i in range(len(results))])
-        for node in outline.outputs:
-            if node.type.fields is None:
-                self._bind(next(leaves), node, frame)
-            else:
-                self._bind(self._pack(node.type, map(frame.body.temporary, leaves)), node, frame)
+        for node, kind in kinds.items():
+            parts = map(frame.body.temporary, leaves) if isinstance(kind, TupleType) else leaves
+            self._bind(self._pack(kind, parts), node, frame)
 
-    def _pack(self, kind: Type, leaves: Iterator[Any]) -> Any:
-        if kind.fields is None:
+    def _pack(self, kind: Any, leaves: Iterator[Any]) -> Any:
+        if not isinstance(kind, TupleType):
             return next(leaves)
         return self.builder.tuple([self._pack(item, leaves) for item in kind.fields])
 
-    def _unpack(self, kind: Type, value: Any, body: Body, exported: bool = False) -> list[Any]:
-        if kind.fields is None:
+    def _unpack(self, kind: Any, value: Any, body: Body, exported: bool = False) -> list[Any]:
+        if not isinstance(kind, TupleType):
             return [value]
-        items = [body.temporary(self.builder.item(value, i), exported=exported) for i in range(len(kind.fields))]
-        pairs = zip(kind.fields, items, strict=True)
-        return [leaf for field_kind, item in pairs for leaf in self._unpack(field_kind, item, body, exported)]
+        leaves = []
+        for index, inner in enumerate(kind.fields):
+            item = body.temporary(self.builder.item(value, index), exported=exported)
+            leaves += self._unpack(inner, item, body, exported)
+        return leaves
 
     def _inline(self, call: Node, frame: _Frame) -> _Task:
         graph, site = self.edits.inlines[call], frame.site or call
@@ -193,11 +198,15 @@ class Rewriter:
         added = [self.builder.parameter(item.native.name, self.builder.native_type(item)) for item in captured]
         hidden = self.builder.hidden_arguments([*function.params, *added], function.body)
         lifted = self._lifted[node] = _Lifted(captured, [argument for _, argument in hidden])
-        if any(inner.outer is node for inner in node.bodies[0].nodes):
+        graph = node.bodies[0]
+        if any(inner.outer is node for inner in graph.nodes):
             lifted.name = self.edits.define(node, None)
-        body = yield self._graph(node.bodies[0], dict(zip(captured, added, strict=True)))
-        params = [*function.params, *added, *(parameter for parameter, _ in hidden)]
-        lifted.name = self.edits.define(node, self.builder.close(self.builder.rebuild(function, params, body)))
+        holds_lifts = any(inner in self.edits.lifts for inner in graph.walk())
+        if node.captures or hidden or lifted.name is not None or holds_lifts:
+            body = yield self._graph(graph, dict(zip(captured, added, strict=True)))
+            params = [*function.params, *added, *(parameter for parameter, _ in hidden)]
+            function = self.builder.rebuild(function, params, body)
+        lifted.name = self.edits.define(node, self.builder.close(function))
 
     def _call_lifted(self, function: Node, arguments: list[Any], frame: _Frame, like: Node | None = None) -> Any:
         lifted = self._lifted[function]
@@ -217,10 +226,8 @@ class Rewriter:
         return frame.body.temporary(closure, exported=True)
 
 
-def _leaf_types(kind: Type, native: Any) -> list[Any]:
-    if kind.fields is None:
-        return [native]
-    return [leaf for item, inner in zip(kind.fields, native.fields, strict=True) for leaf in _leaf_types(item, inner)]
+def _leaf_types(kind: Any) -> list[Any]:
+    return [leaf for inner in kind.fields for leaf in _leaf_types(inner)] if isinstance(kind, TupleType) else [kind]
 
 
 def _run(task: _Task) -> Any:

@@ -152,12 +152,6 @@ class Graph:
     def outputs(self) -> list[Node]:
         return self.result.operands if self.result.op == "tuple" else [self.result]
 
-    def graphs(self) -> Iterator[Graph]:
-        """This graph and all that are nested in it."""
-        yield self
-        for node in self.walk():
-            yield from node.bodies
-
     def walk(self) -> Iterator[Node]:
         """Every node, each followed by those of its bodies."""
         stack = [iter(self.nodes)]
@@ -170,5 +164,17 @@ class Graph:
                 stack.extend(iter(body.nodes) for body in reversed(node.bodies))
 
     def calls(self) -> list[Node]:
-        """The op calls, nested ones too."""
-        return [node for node in self.walk() if node.is_op]
+        """The op calls in order of execution. A nested function's count where it is called, and as often."""
+        calls = []
+        stack = [iter(self.nodes)]
+        while stack:
+            node = next(stack[-1], None)
+            if node is None:
+                stack.pop()
+            elif node.is_op:
+                calls.append(node)
+            elif node.op == "call" and node.operands[0].op == "function":
+                stack.append(iter(node.operands[0].bodies[0].nodes))
+            elif node.op != "function" or any(user.op != "call" or user.operands[0] is not node for user in node.users):
+                stack += [iter(body.nodes) for body in reversed(node.bodies)]
+        return calls

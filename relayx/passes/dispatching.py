@@ -30,7 +30,7 @@ _SETTLED = (marks.DISPATCHED, "Compiler", "Codegen", "Extern")
 
 def dispatch(mod: Any, target: Any, backends: Sequence[Backend] | None) -> Any:
     dialect = dialects.of(mod)
-    mod = dialect.typed(extract(mod))
+    mod = extract(mod)
     functions, external = {}, {}
     pending: list[tuple[Region, Backend | None]] = []
     for region in regions(mod):

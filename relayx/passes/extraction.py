@@ -1,5 +1,6 @@
 """Lift anonymous functions to named globals."""
 
+import contextlib
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -23,9 +24,11 @@ def extract(source: Any, *, share: bool = False, executor: str = "vm") -> Any:
     """`ExtractFunctions` for an expression, a function or a module. It needs no types, and returns a module."""
     check_executor(executor)
     dialect = dialects.of(source)
-    original = source if isinstance(source, tvm.IRModule) else dialect.as_module(source)
-    mod = _typed_if_possible(dialect, original)
-    graphs = dialect.read_module(mod)
+    mod = source if isinstance(source, tvm.IRModule) else dialect.as_module(source)
+    try:
+        mod, graphs = dialect.read_typed(mod, _signatures)
+    except Error:
+        graphs = dialect.read_module(mod)
     lifter = _Lifter(dialect, mod, share)
     callers = {}
     for name in modules.reachable(graphs, ["main", *graphs]):
@@ -39,7 +42,9 @@ def extract(source: Any, *, share: bool = False, executor: str = "vm") -> Any:
         result = modules.updated(result, flat)
     elif executor == "graph":
         result = _for_graph_executor(dialect, result)
-    return result if mod is original and dialect.NESTS else _typed_if_possible(dialect, result)
+    with contextlib.suppress(Error):
+        return dialect.typed(result)
+    return result
 
 
 def check_executor(executor: str) -> None:
@@ -47,11 +52,10 @@ def check_executor(executor: str) -> None:
         raise Error(f"`executor` is 'vm' or 'graph', not {executor!r}")
 
 
-def _typed_if_possible(dialect: Dialect, mod: Any) -> Any:
-    try:
-        return dialect.typed(mod)
-    except Error:
-        return mod
+def _signatures(graph: Graph) -> Iterator[Node]:
+    """The nodes whose types make up the signatures of the lifted functions."""
+    for node in _anonymous(graph):
+        yield from (node, *node.captures)
 
 
 def _is_owned(attrs: Any) -> bool:

@@ -13,7 +13,6 @@ from relayx.dialects.rewriting import Rewriter
 from relayx.errors import Error
 from relayx.graph import marks
 from relayx.graph.edits import Edits
-from relayx.graph.view import Graph
 from relayx.partition.naming import Names
 from relayx.passes import composites
 
@@ -49,26 +48,9 @@ def regions(mod: Any) -> list[Region]:
         if any(mark in attrs for mark in (marks.LIFTED, *marks.GROUPED)):
             backend = next((attrs[mark] for mark in marks.OWNED if mark in attrs), None)
             dispatched = attrs.get(marks.DISPATCHED)
-            ops = json.loads(dispatched) if dispatched else _ops(graphs[name])
+            ops = json.loads(dispatched) if dispatched else [call.op for call in graphs[name].calls()]
             found.append(Region(name, backend, ops, mod[name]))
     return found
-
-
-def _ops(graph: Graph) -> list[str]:
-    """A nested function's ops count where it is called, and as often."""
-    ops = []
-    stack = [iter(graph.nodes)]
-    while stack:
-        node = next(stack[-1], None)
-        if node is None:
-            stack.pop()
-        elif node.is_op:
-            ops.append(node.op)
-        elif node.op == "call" and node.operands[0].op == "function":
-            stack.append(iter(node.operands[0].bodies[0].nodes))
-        elif node.op != "function" or any(user.op != "call" or user.operands[0] is not node for user in node.users):
-            stack += [iter(body.nodes) for body in reversed(node.bodies)]
-    return ops
 
 
 def isolate(mod: Any, name: str) -> Any:

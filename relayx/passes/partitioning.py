@@ -16,6 +16,7 @@ from relayx.errors import Error
 from relayx.graph import marks, vocabulary
 from relayx.graph.edits import Edits, Refusal
 from relayx.graph.forms import Apply, Form
+from relayx.graph.view import Graph
 from relayx.partition.claiming import Claimant
 from relayx.partition.planning import plan
 
@@ -23,17 +24,16 @@ from relayx.partition.planning import plan
 def partition(mod: Any, backends: Sequence[Backend]) -> Any:
     dialect = dialects.of(mod)
     claimants = [claimant(backend, dialect) for backend in backends]
-    mod = dialect.typed(mod)
+    mod, graphs = dialect.read_typed(mod, Graph.walk)
     functions = {}
     refused: list[Refusal] = []
-    for name, graph in dialect.read_module(mod).items():
+    for name, graph in graphs.items():
         if not is_grouped(mod, name):
             groups, reasons = plan(name, graph, claimants)
             refused += reasons
             if groups:
                 functions[name] = Rewriter(dialect.builder(), Edits(groups)).function(mod[name], graph)
-    if functions:
-        mod = dialect.typed(modules.updated(mod, functions))
+    mod = modules.updated(mod, functions)
     if refused or marks.REFUSALS in of_function(mod):
         mod = mod.with_attr(marks.REFUSALS, json.dumps([astuple(refusal) for refusal in refused]))
     return mod

@@ -24,9 +24,9 @@ _MOST_NEW_ELEMENTS = 1 << 12
 
 def simplify(mod: Any) -> Any:
     dialect = dialects.of(mod)
-    mod = dialect.typed(mod)
+    mod, graphs = dialect.read_typed(mod, Graph.walk)
     functions = {}
-    for name, graph in dialect.read_module(mod).items():
+    for name, graph in graphs.items():
         if is_grouped(mod, name):
             continue
         replaced: dict[Node, Any] = {}

@@ -1,5 +1,6 @@
 """The Relax dialect."""
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import tvm
@@ -11,6 +12,7 @@ from relayx.dialects.relax.linking import dispatch, has_generator, link, load
 from relayx.dialects.relax.patterns import stock_patterns, translate
 from relayx.dialects.relax.reader import read, read_module
 from relayx.errors import Error, summary
+from relayx.graph.view import Graph, Node
 
 __all__ = ["builder", "dispatch", "has_generator", "link", "load", "read", "read_module", "stock_patterns", "translate"]
 
@@ -34,6 +36,11 @@ def typed(mod: Any) -> Any:
         return relax.transform.Normalize()(mod)
     except Exception as error:
         raise Error(f"the module does not type-check: {summary(error)}") from None
+
+
+def read_typed(mod: Any, wanted: Callable[[Graph], Iterable[Node]]) -> tuple[Any, dict[str, Graph]]:
+    mod = typed(mod)
+    return mod, read_module(mod)
 
 
 def new_global(name: str, function: Any) -> Any:

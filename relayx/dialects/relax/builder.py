@@ -119,9 +119,11 @@ class RelaxBuilder:
     def parameter(self, name: str, native_type: Any) -> Any:
         return relax.Var(name, native_type)
 
-    def function(self, params: Sequence[Any], body: Any, attrs: Mapping[str, Any]) -> Any:
+    def function(self, params: Sequence[Any], body: Any, attrs: Mapping[str, Any], result_type: Any = None) -> Any:
         is_pure = not relax.analysis.contains_impure_call(body)
-        return relax.Function(list(params), body, body.ty, is_pure).with_attr(dict(attrs))
+        return relax.Function(list(params), body, body.ty if result_type is None else result_type, is_pure).with_attr(
+            dict(attrs)
+        )
 
     def rebuild(self, function: Any, params: Sequence[Any], body: Any) -> Any:
         return _rebuilt(function, params, body)

@@ -1,5 +1,6 @@
 """The Relay dialect."""
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import tvm
@@ -11,6 +12,7 @@ from relayx.dialects.relay.linking import dispatch, has_generator, link, load
 from relayx.dialects.relay.patterns import stock_patterns, translate
 from relayx.dialects.relay.reader import read, read_module
 from relayx.errors import Error
+from relayx.graph.view import FREE, Graph, Node
 
 __all__ = [
     "builder",
@@ -40,6 +42,24 @@ def as_module(expr: Any) -> Any:
     if isinstance(expr, relay.Function):
         return tvm.IRModule({"main": builder().rebuild(expr, [*expr.params, *free], expr.body)})
     return tvm.IRModule({"main": relay.Function(free, expr)})
+
+
+def read_typed(mod: Any, wanted: Callable[[Graph], Iterable[Node]]) -> tuple[Any, dict[str, Graph]]:
+    """Inference takes longer than all the rest of a pass, so it is run only if a type is missing."""
+    graphs = read_module(mod)
+    if all(_has_type(node) for graph in graphs.values() for node in wanted(graph)):
+        return mod, graphs
+    mod = typed(mod)
+    return mod, read_module(mod)
+
+
+def _has_type(node: Node) -> bool:
+    expr = node.native.expr
+    if node.op == "function":
+        return expr.ret_type is not None and all(
+            item.native.expr.type_annotation is not None for item in node.bodies[0].inputs
+        )
+    return node.op in FREE or getattr(expr, "_checked_type_", None) is not None
 
 
 def new_global(name: str, function: Any) -> Any:

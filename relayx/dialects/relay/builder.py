@@ -16,9 +16,12 @@ from relayx.graph.view import Node
 class _Mutator(relay.ExprMutator):
     """Rebuilds one expression from children that are already rewritten, so it never descends."""
 
+    def __init__(self) -> None:
+        super().__init__()
+        self.memo_map = _NoMemo()
+
     def rebuild(self, expr: Any, operands: Sequence[Any], bodies: Sequence[Any]) -> Any:
         self._operands, self._bodies = iter(operands), bodies
-        self.memo_map = _NoMemo()
         return super().visit(expr)
 
     def visit(self, expr: Any) -> Any:
@@ -94,8 +97,8 @@ class RelayBuilder:
     def parameter(self, name: str, native_type: Any) -> Any:
         return relay.Var(name, native_type)
 
-    def function(self, params: Sequence[Any], body: Any, attrs: Mapping[str, Any]) -> Any:
-        return relay.Function(list(params), body).with_attr(dict(attrs))
+    def function(self, params: Sequence[Any], body: Any, attrs: Mapping[str, Any], result_type: Any = None) -> Any:
+        return relay.Function(list(params), body, result_type).with_attr(dict(attrs))
 
     def rebuild(self, function: Any, params: Sequence[Any], body: Any) -> Any:
         return relay.function.FunctionWithFields(function, list(params), body)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from tvm import relay, tir
 
+from relayx import compat
 from relayx.dialects import attributes
 from relayx.graph.view import Node, Type
 
@@ -26,7 +27,7 @@ class RelayNative:
     @property
     def name(self) -> str:
         reference = self.reference
-        return str(reference.name_hint) if isinstance(reference, relay.Var) else "captured"
+        return attributes.plain(reference.name_hint) if isinstance(reference, relay.Var) else "captured"
 
     def native_type(self) -> Any:
         expr = self.expr
@@ -51,7 +52,7 @@ class RelayNative:
         if node.op == "function":
             return attributes.of_function(expr)
         if node.op == "global":
-            return {"name": str(expr.name_hint)}
+            return {"name": attributes.plain(expr.name_hint)}
         if node.op == "tuple_item":
             return {"index": expr.index}
         if not node.is_op:
@@ -63,7 +64,7 @@ class RelayNative:
 
 def _type(native: Any) -> Type:
     if isinstance(native, relay.TensorType):
-        shape = tuple(extent.value if isinstance(extent, tir.IntImm) else None for extent in native.shape)
+        shape = tuple(extent.value if isinstance(extent, tir.IntImm) else None for extent in compat.items(native.shape))
         return Type(shape, str(native.dtype))
     if isinstance(native, relay.TupleType):
         return Type(fields=tuple(_type(field) for field in native.fields))

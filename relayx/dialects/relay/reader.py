@@ -8,12 +8,13 @@ variable standing for its value; any other `Let` is an opaque node.
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Any
 
 from tvm import relay
 from tvm.ir import Op
 
+from relayx import compat
+from relayx.dialects.attributes import plain
 from relayx.dialects.relay.native import RelayNative
 from relayx.dialects.scopes import Scope
 from relayx.errors import Error
@@ -52,6 +53,7 @@ class _Visitor(relay.ExprVisitor):
     def __init__(self) -> None:
         super().__init__()
         self._entries: dict[int, _Entry] = {}
+        self._ops: dict[int, tuple[str, str, bool]] = {}
 
     def entry(self, expr: Any) -> _Entry:
         key = expr.handle.value
@@ -82,17 +84,20 @@ class _Visitor(relay.ExprVisitor):
     def visit_call(self, call: Any) -> None:
         callee, entry = call.op, self._current
         if isinstance(callee, Op):
-            entry.native_op = callee.name
-            entry.op, entry.has_effect = _describe_op(entry.native_op)
+            key = callee.handle.value
+            if key not in self._ops:
+                name = plain(callee.name)
+                self._ops[key] = name, view_name(name), bool(callee.get_attr("TOpIsStateful"))
+            entry.native_op, entry.op, entry.has_effect = self._ops[key]
         else:
             entry.op = "call"
             self.visit(callee)
-        for argument in call.args:
+        for argument in compat.items(call.args):
             self.visit(argument)
 
     def visit_function(self, function: Any) -> None:
         self._current.op = "function"
-        self._body(function.params, function.body)
+        self._body(compat.items(function.params), function.body)
 
     def visit_let(self, let: Any) -> None:
         self._current.op = "let"
@@ -154,11 +159,6 @@ _METHODS = {
 
 def _bare(clause: Any) -> Any:
     return relay.Clause(clause.lhs, relay.Tuple([]))
-
-
-@cache
-def _describe_op(name: str) -> tuple[str, bool]:
-    return view_name(name), bool(Op.get(name).get_attr("TOpIsStateful"))
 
 
 class _Reader:
@@ -274,7 +274,9 @@ def read(function: Any) -> Graph:
 
 def read_module(mod: Any) -> dict[str, Graph]:
     """Calls and branches are pure unless something in the module has a side effect."""
-    functions = {str(name.name_hint): item for name, item in mod.functions_items() if isinstance(item, relay.Function)}
+    functions = {
+        plain(name.name_hint): item for name, item in mod.functions_items() if isinstance(item, relay.Function)
+    }
     readers = {name: _Reader(function, calls_have_effects=False) for name, function in functions.items()}
     if any(reader.has_effects for reader in readers.values()):
         return {name: read(function) for name, function in functions.items()}
