@@ -46,6 +46,14 @@ class Result:
         return float(np.abs(self.output - other.output).max() / np.abs(other.output).max())
 
 
+def peak_bytes() -> int:
+    """This program's peak resident memory. On Linux `getrusage` would count the parent's too."""
+    status = Path("/proc/self/status")
+    if status.exists():
+        return int(status.read_text().partition("VmHWM:")[2].split()[0]) * 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
 def race(folder: Path, entrants: Sequence[tuple[str, str]], threads: int, rounds: int) -> list[Result]:
     """Each entrant is a runtime and the Python to run it with."""
     # OpenVINO sends no usage statistics when CI is set.
@@ -103,8 +111,7 @@ def _serve(runtime: str, folder: Path, threads: int) -> None:
     output = run(feed)
     seconds = time.perf_counter() - start
     np.save(folder / "output.npy", output)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
-    print(json.dumps({"name": name, "compile_seconds": seconds, "peak_bytes": peak}), flush=True)
+    print(json.dumps({"name": name, "compile_seconds": seconds, "peak_bytes": peak_bytes()}), flush=True)
     for _ in sys.stdin:
         run(feed)
         times: list[float] = []

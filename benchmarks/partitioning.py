@@ -5,7 +5,6 @@ has a region for every block. Each measurement is a process of its own, and the 
 """
 
 import json
-import resource
 import statistics
 import subprocess
 import sys
@@ -16,6 +15,7 @@ import numpy as np
 import tvm
 
 import relayx
+from benchmarks.contenders import peak_bytes
 from relayx import compat
 
 ROUNDS = 3
@@ -73,7 +73,7 @@ def measure(whose: str, size: int) -> None:
     start = time.perf_counter()
     result = pipeline(mod)
     seconds = time.perf_counter() - start
-    print(json.dumps([seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024, len(result.functions) - 1]))
+    print(json.dumps([seconds, peak_bytes(), len(result.functions) - 1]))
 
 
 def main() -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tvm
 
-from relayx.errors import Error
+from relayx.errors import MESSAGE_MARK, Error
 
 HAS_RELAY = importlib.util.find_spec("tvm.relay") is not None
 GENERATION = "relay" if HAS_RELAY else "relax"
@@ -158,6 +158,7 @@ def return_zero() -> Any:
 
 def check(condition: Any, message: str) -> Any:
     """A statement that fails the call with `message` unless `condition` holds."""
+    message = MESSAGE_MARK + message
     if HAS_RELAY:
         return tir.AssertStmt(condition, StringImm(message), tir.Evaluate(0))
     return tir.AssertStmt(condition, StringImm("RuntimeError"), [StringImm(message)])
@@ -166,6 +167,11 @@ def check(condition: Any, message: str) -> Any:
 def prefetch(address: Any, locality: int) -> Any:
     dtype, name = ("int32", "tir.prefetch") if HAS_RELAY else ("void", "tirx.prefetch")
     return tir.Evaluate(tir.call_intrin(dtype, name, address, 0, locality, 1))
+
+
+def pass_context(opt_level: int) -> Any:
+    """One to build in. On TVM 0.19 the variables that TIR's CSE makes can get invalid debug information."""
+    return tvm.transform.PassContext(opt_level, disabled_pass=["tir.CommonSubexprElimTIR"])
 
 
 def build(module: Any, symbol: str, target: Any, lowered: bool) -> Any:

@@ -2,6 +2,9 @@
 
 import importlib
 
+#: Starts the message of a check in generated code. TVM 0.19 puts the whole condition before it.
+MESSAGE_MARK = "relayx: "
+
 
 class Error(Exception):
     """Base of every error that relayx raises. The message names the cause and the remedy."""
@@ -12,7 +15,8 @@ def summary(error: BaseException) -> str:
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     if not lines:
         return type(error).__name__
-    return lines[-1] if lines[0].startswith(("Traceback", "Stack trace")) else lines[0]
+    line = lines[-1] if lines[0].startswith(("Traceback", "Stack trace")) else lines[0]
+    return line.rpartition(MESSAGE_MARK)[2]
 
 
 def tvm_problem() -> str | None:

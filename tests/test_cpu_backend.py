@@ -124,13 +124,14 @@ def test_nan_and_infinity_pass_through():
     assert_close(relayx.compile(module(build, a=x.shape))(x), [np.maximum(x, 0), x.max(1), np.minimum(x, 0.5), softmax])
 
 
-@pytest.mark.parametrize("index", [5, -6, 2**32])
-def test_an_index_out_of_range_is_an_error(index):
+@pytest.mark.parametrize("backends", [["cpu"], []])
+def test_an_index_out_of_range_is_an_error_wherever_it_is_read(backends):
     g = Onnx()
     table = g.random(5, 4)
-    model = relayx.compile(g.model(g.Gather(table, g.input(value=np.array([0, 1])))))
-    with pytest.raises(relayx.Error, match="out of range for an axis of 5"):
-        model(np.array([0, index]))
+    model = relayx.compile(g.model(g.Gather(table, g.input(value=np.array([0, 1])))), backends=backends)
+    for index in (5, -6, 2**32):
+        with pytest.raises(relayx.Error, match="index is out of range"):
+            model(np.array([0, index]))
     assert_close(model(np.array([-1, 2])), table[[-1, 2]])
 
 
@@ -149,6 +150,7 @@ VARIANTS = {
     "NHWC pool": lambda n, x: n.avg_pool2d(x, (2, 3), padding=(1, 1), ceil_mode=True, strides=(2, 2), layout="NHWC"),
     "variance": lambda n, x: n.variance(x, axis=[1, 3]),
     "std": lambda n, x: n.std(x, axis=2, keepdims=True),
+    "log softmax": lambda n, x: n.log_softmax(x, axis=1),
     "prod": lambda n, x: n.prod(x, axis=1),
     "prelu": lambda n, x: n.prelu(x, V, axis=1),
     "stack": lambda n, x: n.stack([x, n.rsqrt(n.abs(x))], axis=2),

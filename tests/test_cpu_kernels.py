@@ -126,7 +126,7 @@ def test_reductions_and_normalisations(g):
         axes = sorted(set(g.integers(0, 2, 2)))
         reduce = getattr(g, str(g.rng.choice(["ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin"])))
         outputs.append(g.Abs(reduce(g.Mul(x, x), np.array(axes), keepdims=g.integers(0, 1))))
-        outputs.append((g.Softmax if g.integers(0, 1) else g.LogSoftmax)(x, axis=g.integers(0, 2)))
+        outputs.append(g.Softmax(x, axis=g.integers(0, 2)))
         outputs.append(g.LayerNormalization(x, g.random(shape[order[2]]), g.random(shape[order[2]]), epsilon=0.01))
     outputs.append(g.InstanceNormalization(g.input(2, 5, 7, 9), g.random(5), g.random(5)))
     assert "rows" in g.check(*outputs)

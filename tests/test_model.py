@@ -207,6 +207,25 @@ def test_a_failed_save_leaves_the_old_file_whole(model, tmp_path, monkeypatch):
             model.save(path)
 
 
+def test_a_dynamic_model_runs_at_any_length_with_a_warning():
+    g = Onnx()
+    ids = g.input(value=np.array([[1, 2, 3]]))
+    length = g.Slice(g.Shape(ids), np.array([1]), np.array([2]))
+    positions = g.Slice(g.random(8, 4), np.array([0]), length, np.array([0]))
+    source = g.model(g.Softmax(g.Add(g.Gather(g.random(9, 4), ids), positions)))
+    source.graph.ClearField("value_info")
+    for value in (source.graph.input[0], source.graph.output[0]):
+        value.type.tensor_type.ClearField("shape")
+    source.graph.input[0].type.tensor_type.shape.dim.add(dim_value=1)
+    source.graph.input[0].type.tensor_type.shape.dim.add(dim_param="length")
+    with pytest.warns(UserWarning, match="give the shapes in `inputs`"):
+        model = relayx.compile(source)
+    for tokens in (np.array([[4, 0]]), np.array([[8, 1, 1, 2, 5]])):
+        assert_close(model(tokens), reference(source, {ids: tokens}))
+    with pytest.raises(relayx.Error, match="these inputs: an index is out of range"):
+        model(np.array([[9, 0]]))
+
+
 def test_empty_tensors_are_left_to_tvm():
     assert relayx.compile(module(lambda net, a: net.exp(a), a=(0, 3)))(random(0, 3)).shape == (0, 3)
 

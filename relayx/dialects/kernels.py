@@ -39,7 +39,7 @@ def symbol_of(region: str) -> str:
 def build(kernel: Kernel) -> Any:
     """The runtime module. The caller's pass context is shut out: a disabled pass must not break lowering."""
     try:
-        with tvm.transform.PassContext(opt_level=3):
+        with compat.pass_context(opt_level=3):
             built = compat.build(kernel.module, kernel.symbol, kernel.target, kernel.lowered)
     except Exception as error:
         raise Error(f"{kernel.title}: TVM could not compile the generated TIR: {summary(error)}") from error

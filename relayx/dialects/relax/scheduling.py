@@ -5,12 +5,15 @@ loops, then the last spatial loop in vectors. That needs nothing but the kinds o
 any op and any shape.
 """
 
+import math
 from typing import Any
 
 import tvm
-from tvm import relax, s_tir, tirx
+from tvm import relax, s_tir, te, tirx, topi
 
 from relayx.dialects import modules
+from relayx.dialects.bounds import checked
+from relayx.dialects.relax.reader import read_module
 
 _SCHEDULED = "tirx.is_scheduled"
 _LANES = 16
@@ -20,12 +23,32 @@ _PARALLEL_WORK = 1 << 13
 
 def lower_remaining_ops(mod: Any, target: Any) -> Any:
     passes = relax.transform
-    steps = [relax.backend.DispatchSampling(), relax.backend.DispatchSortScan(), passes.LegalizeOps()]
-    steps += [passes.AnnotateTIROpPattern(), passes.FuseOps(), passes.FuseTIR()]
+    legalize = passes.LegalizeOps({"relax.take": _legalize_take})
+    steps = [relax.backend.DispatchSampling(), relax.backend.DispatchSortScan(), legalize]
+    if _can_fuse(mod):
+        steps += [passes.AnnotateTIROpPattern(), passes.FuseOps(), passes.FuseTIR()]
     with target, tvm.transform.PassContext(opt_level=3):
         mod = tvm.transform.Sequential(steps)(mod)
     functions = [(name, item) for name, item in mod.functions_items() if isinstance(item, tirx.PrimFunc)]
     return modules.updated(mod, {name: _scheduled(item) for name, item in functions if _is_unscheduled(item)})
+
+
+def _can_fuse(mod: Any) -> bool:
+    """TVM's fusion fails on an extent that holds a condition, as that of a slice of a dynamic axis does."""
+    nodes = (node for graph in read_module(mod).values() for node in graph.walk())
+    return not any("if_then_else" in str(kind.shape) for node in nodes for kind in node.type.tensors())
+
+
+def _legalize_take(builder: Any, call: Any) -> Any:
+    (data, indices), axis, mode = call.args, call.attrs.axis, call.attrs.mode
+
+    def check(table: Any, positions: Any) -> Any:
+        extent = math.prod(table.shape if axis is None else [table.shape[axis]], start=tirx.IntImm("int64", 1))
+        return checked(positions, te.compute((), lambda: extent))
+
+    if mode == "fast" and isinstance(indices.ty, relax.TensorType):
+        indices, mode = builder.emit_te(check, data, indices), "clip"
+    return builder.call_te(topi.take, data, indices, axis, mode=mode)
 
 
 def _is_unscheduled(function: Any) -> bool:
@@ -73,9 +96,7 @@ def _schedule_block(schedule: Any, block: Any) -> None:
     if not spatial:
         return
     extents = [_extent(schedule, loop) for loop in loops]
-    work = 1
-    for extent in extents:
-        work *= _PARALLEL_WORK if extent is None else extent
+    work = math.prod(_PARALLEL_WORK if extent is None else extent for extent in extents)
     last = _extent(schedule, spatial[-1])
     lanes = next((n for n in (_LANES, 8, 4) if last and last % n == 0), None)
     inner = []

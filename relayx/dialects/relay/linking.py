@@ -17,11 +17,12 @@ import tvm
 from tvm import autotvm, relay
 from tvm.runtime import vm
 
-from relayx import targets, toolchain
+from relayx import compat, targets, toolchain
 from relayx.dialects import kernels as code
 from relayx.dialects import modules
 from relayx.dialects.attributes import of_function
 from relayx.dialects.kernels import Kernel
+from relayx.dialects.relay.bounds import check_takes
 from relayx.dialects.relay.builder import RelayBuilder
 from relayx.dialects.relay.inference import typed
 from relayx.dialects.relay.reader import read, read_module
@@ -154,8 +155,8 @@ def link(mod: Any, target: Any) -> _Machine:
         main, probe = mod["main"], relay.var("probe", shape=())
         mod = modules.updated(mod, {"main": relay.Function([*main.params, probe], relay.Tuple([main.body, -probe]))})
     # Level 3 would change layouts around every op left on the host, and fold scales with no regard to sharing.
-    with _offline(), tvm.transform.PassContext(opt_level=2):
-        return _Machine(relay.vm.compile(mod, target).mod)
+    with _offline(), compat.pass_context(opt_level=2):
+        return _Machine(relay.vm.compile(check_takes(mod), target).mod)
 
 
 def load(path: Path) -> _Machine:

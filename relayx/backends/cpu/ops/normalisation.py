@@ -31,7 +31,7 @@ def _axes(axes: int | Sequence[int], x: View) -> list[int]:
     return [axis % len(x.shape) for axis in ([axes] if isinstance(axes, int) else axes)]
 
 
-@lowers("sum", "max", "min", "prod", dtypes=NUMBER)
+@lowers("sum", "max", "min", "prod", dtypes=(*NUMBER, "float64"))
 def _reduce(node: Node, x: View) -> View:
     return reshape(reduce(node.op, x, node.attrs["axis"]), node.shape)
 
