@@ -24,11 +24,11 @@ _PARALLEL_WORK = 1 << 13
 def lower_remaining_ops(mod: Any, target: Any) -> Any:
     passes = relax.transform
     legalize = passes.LegalizeOps({"relax.take": _legalize_take})
-    steps = [relax.backend.DispatchSampling(), relax.backend.DispatchSortScan(), legalize]
-    if _can_fuse(mod):
-        steps += [passes.AnnotateTIROpPattern(), passes.FuseOps(), passes.FuseTIR()]
     with target, tvm.transform.PassContext(opt_level=3):
-        mod = tvm.transform.Sequential(steps)(mod)
+        for step in (relax.backend.DispatchSampling(), relax.backend.DispatchSortScan(), legalize):
+            mod = step(mod)
+        if _can_fuse(mod):
+            mod = passes.FuseTIR()(passes.FuseOps()(passes.AnnotateTIROpPattern()(mod)))
     functions = [(name, item) for name, item in mod.functions_items() if isinstance(item, tirx.PrimFunc)]
     return modules.updated(mod, {name: _scheduled(item) for name, item in functions if _is_unscheduled(item)})
 
