@@ -31,6 +31,8 @@ class Model:
         self._contents = contents
         self._manifest = contents.manifest
         self._weights = [compat.shared_tensor(array) for array in contents.weights]
+        #: The last call's input tensors. Fresh ones would cost a page fault for every page.
+        self._staged: dict[int, tuple[Any, Any]] = {}
         self._module = module
         self._unsavable = unsavable
         self._lock = threading.Lock()
@@ -64,12 +66,19 @@ class Model:
 
     def _run(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
         try:
-            results = self._contents.executable.run([*map(compat.tensor, arrays), *self._weights])
+            results = self._contents.executable.run([*map(self._stage, range(len(arrays)), arrays), *self._weights])
             return [tensor.numpy() for tensor in results]
         except Error:
             raise
         except Exception as error:
             raise Error(f"the model failed on these inputs: {summary(error)}") from error
+
+    def _stage(self, position: int, array: np.ndarray) -> Any:
+        kind = array.shape, array.dtype
+        if position in self._staged and self._staged[position][0] == kind:
+            return self._staged[position][1].copyfrom(array)
+        self._staged[position] = kind, compat.tensor(array)
+        return self._staged[position][1]
 
     def source(self, name: str) -> str:
         """The generated code of a region, as LLVM IR or as the C that its back end wrote."""

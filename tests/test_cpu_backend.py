@@ -60,6 +60,17 @@ def test_a_transformer_block_needs_no_copies():
     assert (set(found), found.count("rows")) == ({"matmul", "rows"}, 2)
 
 
+def test_the_scale_of_attention_is_folded_into_the_query_weights():
+    g = Onnx()
+    x = g.input(8, 16)
+    query, key = (g.Add(g.MatMul(x, g.random(16, 16)), g.random(16)) for _ in "qk")
+    scores = g.Div(g.MatMul(query, g.Transpose(key)), 3.0)
+    for outputs, divides in (([scores], False), ([scores, query], True)):
+        g.check(*outputs)
+        model = relayx.compile(g.model(*outputs))
+        assert (" fdiv " in model.source(relayx.regions(model.module)[0].name)) == divides
+
+
 def test_an_lstm_cell_is_one_loop():
     g = Onnx()
     i, f, o, c, previous = (g.input(10, 37) for _ in range(5))
