@@ -147,6 +147,10 @@ class View:
             axes.append(tuple(reversed(axis)))
         return replace(self, axes=tuple(reversed(axes)))
 
+    def select(self, *indices: Any) -> View:
+        """The part at these indices of the first axes. They may be TIR expressions, and then so is its offset."""
+        return View(self.base, self.at(*indices), self.axes[len(indices) :])
+
     def slice(self, axis: int, indices: range) -> View | None:
         """None if that takes a copy."""
         stride = self.stride(axis)

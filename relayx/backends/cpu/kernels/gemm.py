@@ -1,8 +1,10 @@
 """Matrix products, and convolutions as matrix products whose left operand is a view of the image.
 
-    for block of rows:                      # its part of the left operand stays in the second cache
-      for panel of columns:                 # packed, so that it is read in one run
-        for tile of rows in the block:      # the three loops are one, shared evenly among any number of threads
+The loop nest:
+
+    for block of rows:                    # its part of the left operand stays in the second cache
+      for panel of columns:               # packed, so that it is read in one run
+        for tile of rows in the block:    # these three loops are one, shared evenly among any number of threads
           for depth: tile += broadcast(left) * panel
 
 A tile fills the vector registers but for one row of the panel and one broadcast. The left operand is read
@@ -13,18 +15,18 @@ run, so each tile prefetches its share of the next panel.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from relayx.backends.cpu.emitter import Emitter, Memory, splat
+from relayx.backends.cpu.emitter import Emitter, Memory
 from relayx.backends.cpu.fusion import Kernel
 from relayx.backends.cpu.kernels.maps import Epilogue, emit_copy
 from relayx.backends.cpu.machine import Machine
-from relayx.backends.cpu.views import Axis, Tensor, View, constant, divide, position
+from relayx.backends.cpu.views import Tensor, View, constant, divide, position
 from relayx.compat import tir
 
 _LINE = 16
@@ -91,33 +93,43 @@ def pack(weights: np.ndarray, width: int) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Prefetch:
-    """One tile's share of a panel that `share` tiles fetch between them."""
+    """`share` tiles fetch the next panel between them, and this one's `turn` says which part."""
 
-    start: Any
+    turn: Any
     share: int
 
 
-@contextmanager
-def multiply_tile(
-    e: Emitter,
-    left: Memory,
-    rows: Sequence[Any],
-    depth: Axis,
-    right: Memory,
-    panel: Any,
-    vectors: int,
-    initial: Callable[[int], Any],
-    prefetch: Prefetch | None = None,
-) -> Iterator[Callable[[int, int], Any]]:
-    """One tile, in registers. `rows` and `panel` are offsets. Yields a function from row and vector to the sum."""
-    lanes = e.machine.lanes
-    width = vectors * lanes
-    *outer, (run, stride) = depth or ((1, 0),)
-    with e.local(len(rows) * width) as sums:
-        for vector in range(vectors):
-            value = e.let(initial(vector))
-            for row in range(len(rows)):
-                sums.store(row * width + vector * lanes, value)
+class Tile:
+    """Sums that stay in registers."""
+
+    def __init__(self, e: Emitter, sums: Memory, height: int, vectors: int) -> None:
+        self._e, self._sums, self._lanes = e, sums, e.machine.lanes
+        self.height, self.width = height, vectors * e.machine.lanes
+        #: The row and the first column of each register.
+        self.cells = [(row, column) for row in range(height) for column in range(0, self.width, self._lanes)]
+
+    @staticmethod
+    @contextmanager
+    def open(e: Emitter, height: int, vectors: int) -> Iterator[Tile]:
+        with e.local(height * vectors * e.machine.lanes) as sums:
+            yield Tile(e, sums, height, vectors)
+
+    def __getitem__(self, cell: tuple[int, int]) -> Any:
+        return self._sums.load(cell[0] * self.width + cell[1], self._lanes)
+
+    def fill(self, value: Callable[[int, int], Any]) -> None:
+        for row, column in self.cells:
+            self._sums.store(row * self.width + column, value(row, column))
+
+    def spill(self, memory: Memory, start: Any, pitch: int) -> None:
+        for row, column in self.cells:
+            memory.store(start + (row * pitch + column), self[row, column])
+
+    def add_product(self, left: View, first_row: Any, right: Memory, panel: Any, prefetch: Prefetch | None) -> None:
+        """`left` is (rows, depth), and `panel` an offset into `right`."""
+        e, width, lanes = self._e, self.width, self._lanes
+        rows, data = _row_offsets(e, left, first_row, self.height), e.memory(left.base)
+        *outer, (run, stride) = left.axes[1] or ((1, 0),)
         with ExitStack() as loops:
             offset: Any = 0
             step: Any = 0
@@ -127,25 +139,26 @@ def multiply_tile(
             for start, count in e.spans(run, run if run < 2 * _UNROLL else _UNROLL):
                 at, first = e.let(offset + start * stride), e.let(step * run + start)
                 if prefetch:
-                    ahead = e.let(prefetch.start + first * -(-width // prefetch.share))
-                    for line in range(0, count * -(-width // prefetch.share), _LINE):
+                    pace = -(-width // prefetch.share)
+                    ahead = e.let(panel + left.shape[1] * (width + prefetch.turn * pace) + first * pace)
+                    for line in range(0, count * pace, _LINE):
                         right.prefetch(ahead + line)
                 weights_at = e.let(panel + first * width)
                 for k in range(count):
-                    weights = [e.let(right.load(weights_at + (k * width + v * lanes), lanes)) for v in range(vectors)]
+                    weights = {
+                        v: e.let(right.load(weights_at + (k * width + v), lanes)) for v in range(0, width, lanes)
+                    }
                     for row, row_start in enumerate(rows):
-                        value = e.let(left.load(row_start + at + k * stride, lanes, 0))
-                        for vector, weight in enumerate(weights):
-                            slot = row * width + vector * lanes
-                            sums.store(slot, value * weight + sums.load(slot, lanes))
-        yield lambda row, vector: sums.load(row * width + vector * lanes, lanes)
+                        value = e.let(data.load(row_start + at + k * stride, lanes, 0))
+                        for column, weight in weights.items():
+                            self._sums.store(row * width + column, value * weight + self[row, column])
 
 
-def row_offsets(e: Emitter, axis: Axis, start: Any, first: Any, height: int) -> list[Any]:
-    if len(axis) > 1:
-        return [e.let(start + position(axis, first + row)) for row in range(height)]
-    base = e.let(start + position(axis, first))
-    return [base + position(axis, row) for row in range(height)]
+def _row_offsets(e: Emitter, left: View, first: Any, height: int) -> list[Any]:
+    if len(left.axes[0]) > 1:
+        return [e.let(left.at(first + row)) for row in range(height)]
+    start = e.let(left.at(first))
+    return [start + position(left.axes[0], row) for row in range(height)]
 
 
 def emit_product(e: Emitter, kernel: Kernel, left: View, right: View, bias: np.ndarray | None) -> None:
@@ -153,84 +166,55 @@ def emit_product(e: Emitter, kernel: Kernel, left: View, right: View, bias: np.n
     (batch, rows, depth), columns = left.shape, right.shape[2]
     tiling = Tiling.choose(e.machine, rows, columns)
     width, lanes = tiling.width, tiling.lanes
-    panels = -(-columns // width)
     packed = _packed(e, right, width)
-    is_grouped = kernel.columns != columns
-    biases = None if bias is None else constant(pack(bias.reshape(-1, 1, columns), width))
-    block = _block(e.machine, tiling, left, columns)
+    panels, block = packed.shape[1], _block(e.machine, tiling, left, columns)
     blocks = -(-tiling.tiles // block)
+    is_grouped = kernel.columns != columns
+    biases = constant(pack((np.zeros(columns, "float32") if bias is None else bias).reshape(-1, 1, columns), width))
     epilogue = Epilogue(e, kernel)
 
-    with e.loop(batch * blocks * panels * block, work=batch * rows * columns * (depth // 4 + epilogue.cost)) as task:
+    with e.loop(batch * blocks * panels * block, work=kernel.size * (depth // 4 + epilogue.cost)) as task:
         rest, within = divide(task, block)
         rest, panel = divide(rest, panels)
         item, block_index = divide(rest, blocks)
-        item, panel, tile = e.let(item), e.let(panel), e.let(block_index * block + within)
-
-        def initial(vector: int) -> Any:
-            if biases is None:
-                return splat(0, "float32", lanes)
-            return e.memory(biases.base).load(biases.at(item if is_grouped else 0, panel) + vector * lanes, lanes)
-
-        with e.when(blocks * block == tiling.tiles or tile < tiling.tiles):
-            first, start = e.let(tiling.first_row(tile)), e.let(packed.at(item, panel))
-            prefetch = None
-            if right.is_constant and (block > 1 or tiling.tiles == 1):
-                prefetch = Prefetch(e.let(start + depth * width + within * (depth * -(-width // block))), block)
-            row, column = (
-                (first, item * columns + panel * width) if is_grouped else (item * rows + first, panel * width)
-            )
-            for height in tiling.heights(e, tile):
-                offsets = row_offsets(e, left.axes[1], left.at(item), first, height)
-                memories = e.memory(left.base), e.memory(packed.base)
-                with multiply_tile(
-                    e,
-                    memories[0],
-                    offsets,
-                    left.axes[2],
-                    memories[1],
-                    start,
-                    tiling.vectors,
-                    initial,
-                    prefetch,
-                ) as total:
+        item, panel, index = e.let(item), e.let(panel), e.let(block_index * block + within)
+        with e.when(blocks * block == tiling.tiles or index < tiling.tiles):
+            first = e.let(tiling.first_row(index))
+            row, column = (first, item * columns) if is_grouped else (item * rows + first, 0)
+            bias_at = e.let(biases.at(item if is_grouped and bias is not None else 0, panel))
+            prefetch = Prefetch(within, block) if right.is_constant and (block > 1 or tiling.tiles == 1) else None
+            for height in tiling.heights(e, index):
+                with Tile.open(e, height, tiling.vectors) as tile:
+                    tile.fill(lambda _, at: e.memory(biases.base).load(bias_at + at, lanes))
+                    start = e.let(packed.at(item, panel))
+                    tile.add_product(left.select(item), first, e.memory(packed.base), start, prefetch)
                     for count in e.cases(panel, panels, width, columns - (panels - 1) * width):
-                        _finish(e, epilogue, total, height, count, row, column)
+                        _finish(e, epilogue, tile, count, row, column + panel * width)
 
 
-def _finish(
-    e: Emitter,
-    epilogue: Epilogue,
-    total: Callable[[int, int], Any],
-    height: int,
-    count: int,
-    row: Any,
-    column: Any,
-) -> None:
-    lanes = e.machine.lanes
-    vectors = -(-count // lanes)
+def _finish(e: Emitter, epilogue: Epilogue, tile: Tile, count: int, row: Any, column: Any) -> None:
+    """Run the epilogue on the first `count` columns of a tile."""
+    lanes, width = e.machine.lanes, tile.width
     if epilogue.cost <= _LONGEST_UNROLLED and count % lanes == 0:
-        for i in range(height):
-            for vector in range(vectors):
-                epilogue(row + i, column + vector * lanes, lanes, total(i, vector))
+        for i, at in tile.cells:
+            if at < count:
+                epilogue(row + i, column + at, lanes, tile[i, at])
         return
-    with e.local(height * vectors * lanes) as tile:
-        for i in range(height):
-            for vector in range(vectors):
-                tile.store((i * vectors + vector) * lanes, total(i, vector))
-        with e.loop(height) as i:
+    with e.local(tile.height * width) as sums:
+        tile.spill(sums, 0, width)
+        with e.loop(tile.height) as i:
             for at in range(0, count, lanes):
                 some = min(lanes, count - at)
-                epilogue(row + i, column + at, some, tile.load(i * vectors * lanes + at, some))
+                epilogue(row + i, column + at, some, sums.load(i * width + at, some))
 
 
 def _block(machine: Machine, tiling: Tiling, left: View, columns: int) -> int:
     """Tiles in a block. Weights that fit the cache beside the data are best swept once for each tile."""
-    depth = left.shape[2]
+    batch, rows, depth = left.shape
     if 4 * depth * columns <= machine.l2 // 4:
         return 1
     # The windows of a convolution overlap, so a row adds less than its depth to what the cache holds.
-    row_bytes = 4 * min(depth, max(left.base.size // (left.shape[0] * tiling.rows), 1))
+    row_bytes = 4 * min(depth, max(left.base.size // (batch * rows), 1))
     most = max(machine.l2 // 2 // (row_bytes * tiling.height), 8)
     return math.ceil(tiling.tiles / math.ceil(tiling.tiles / most))
 

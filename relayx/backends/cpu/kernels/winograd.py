@@ -188,8 +188,8 @@ def _transformed_weights(weights: View, plan: Plan) -> np.ndarray:
     """(panel, position, depth, width)."""
     *_, inputs, outputs = weights.shape
     both = np.kron(*map(_weight_transform, plan.size))
-    transformed = both @ weights.array().reshape(-1, 9, inputs * outputs).astype(np.float64)
-    matrices = transformed.astype(np.float32).transpose(1, 0, 2).reshape(plan.positions, -1, outputs)
+    taps = weights.array().reshape(-1, 9, inputs * outputs).transpose(1, 0, 2).reshape(9, -1).astype(np.float64)
+    matrices = np.stack([(row @ taps).astype(np.float32) for row in both]).reshape(plan.positions, -1, outputs)
     return gemm.pack(matrices, plan.tiling.width).transpose(1, 0, 2, 3)
 
 
@@ -214,19 +214,13 @@ def _multiply(e: Emitter, kernel: Kernel, tensor: Convolution, plan: Plan, left:
         begin, end = first_tile(index), first_tile(index + 1)
         first_row, last_row = e.let(tiling.first_row(begin)), e.let(tiling.first_row(end))
         with e.loop(plan.positions) as position, e.loop(end - begin) as within:
-            tile, start = e.let(begin + within), e.let(right.at(panel, position))
-            first = e.let(tiling.first_row(tile))
-            share = tiling.tiles // blocks
-            prefetch = gemm.Prefetch(e.let(start + depth * width + within * (depth * -(-width // share))), share)
-            for height in tiling.heights(e, tile):
-                rows = gemm.row_offsets(e, left.axes[1], left.at(position), first, height)
-                with gemm.multiply_tile(
-                    e, e.memory(left.base), rows, left.axes[2], e.memory(right.base), start, tiling.vectors,
-                    lambda _: splat(0, "float32", lanes), prefetch,
-                ) as total:  # fmt: skip
-                    at = e.let((first - first_row) * pitch + position * width)
-                    for row, vector in itertools.product(range(height), range(tiling.vectors)):
-                        products.store(at + (row * pitch + vector * lanes), total(row, vector))
+            number, start = e.let(begin + within), e.let(right.at(panel, position))
+            first, prefetch = e.let(tiling.first_row(number)), gemm.Prefetch(within, tiling.tiles // blocks)
+            for height in tiling.heights(e, number):
+                with gemm.Tile.open(e, height, tiling.vectors) as tile:
+                    tile.fill(lambda *_: splat(0, "float32", lanes))
+                    tile.add_product(left.select(position), first, e.memory(right.base), start, prefetch)
+                    tile.spill(products, e.let((first - first_row) * pitch + position * width), pitch)
         with e.loop(last_row - first_row) as row:
             for count in e.cases(panel, panels, width, outputs - (panels - 1) * width):
                 for at, some in e.spans(count, lanes):
