@@ -6,32 +6,32 @@ ifneq ($(filter-out relay relax,$(TVM)),)
 $(error TVM must be relay or relax, not '$(TVM)')
 endif
 
-TOOLS = .venv-$(lastword $(TVM))/bin
+TOOLS = .venvs/$(lastword $(TVM))/bin
 
 .PHONY: demo test lint benchmark clean
 .SECONDARY:
 
-demo: $(TVM:%=.venv-%/demo.installed)
-	@set -e; for tvm in $(TVM); do .venv-$$tvm/bin/python -m benchmarks.demo; done
+demo: $(TVM:%=.venvs/%/demo.installed)
+	@set -e; for tvm in $(TVM); do .venvs/$$tvm/bin/python -m benchmarks.demo; done
 
-test: lint $(TVM:%=.venv-%/test.installed)
-	set -e; for tvm in $(TVM); do .venv-$$tvm/bin/python -m pytest -q; done
+test: lint $(TVM:%=.venvs/%/test.installed)
+	set -e; for tvm in $(TVM); do .venvs/$$tvm/bin/python -m pytest -q; done
 
-lint: .venv-$(lastword $(TVM))/test.installed
+lint: .venvs/$(lastword $(TVM))/test.installed
 	$(TOOLS)/ruff check .
 	$(TOOLS)/ruff format --check .
 	$(TOOLS)/mypy
 	$(TOOLS)/lint-imports --no-cache
 
-benchmark: $(TVM:%=.venv-%/benchmark.installed)
-	$(TOOLS)/python -m benchmarks.speed $(TVM:%=--python .venv-%/bin/python)
-	set -e; for tvm in $(TVM); do .venv-$$tvm/bin/python -m benchmarks.partitioning; done
+benchmark: $(TVM:%=.venvs/%/benchmark.installed)
+	$(TOOLS)/python -m benchmarks.speed $(TVM:%=--python .venvs/%/bin/python)
+	set -e; for tvm in $(TVM); do .venvs/$$tvm/bin/python -m benchmarks.partitioning; done
 
 clean:
-	rm -rf .venv-relay .venv-relax build dist
+	rm -rf .venvs build dist
 
-# .venv-GENERATION/EXTRA.installed records that the environment has that extra.
-.venv-%.installed: pyproject.toml
+# .venvs/GENERATION/EXTRA.installed records that the environment has that extra.
+.venvs/%.installed: pyproject.toml
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --editable ".[$(*D),$(*F)]"
 	touch $@
