@@ -17,6 +17,7 @@ if HAS_RELAY:
     from tvm import tir
     from tvm.ir import structural_equal, structural_hash
     from tvm.runtime import DataType
+    from tvm.runtime import ObjectGeneric as Convertible
     from tvm.runtime.ndarray import array as _tensor
     from tvm.tir import Schedule, StringImm
 
@@ -28,6 +29,7 @@ else:
     from tvm.ir import StringImm
     from tvm.runtime import tensor as _tensor
     from tvm.s_tir import Schedule
+    from tvm_ffi import ObjectConvertible as Convertible
     from tvm_ffi import register_error, structural_equal, structural_hash
 
     NOALIAS = "tirx.noalias"
@@ -35,7 +37,7 @@ else:
     # Otherwise an error raised in one of our passes would leave TVM as a RuntimeError.
     register_error("relayx.Error", Error)
 
-__all__ = ["DataType", "Schedule", "StringImm", "structural_equal", "structural_hash", "tir"]
+__all__ = ["Convertible", "DataType", "Schedule", "StringImm", "structural_equal", "structural_hash", "tir"]
 
 _TRUE = tir.IntImm("bool", 1)
 _ON_STACK = {"disable_lower_builtin": _TRUE}
@@ -87,12 +89,12 @@ def pointer(name: str, dtype: str, scope: str = "global") -> Any:
     return tir.Var(name, tvm.ir.PointerType(tvm.ir.PrimType(dtype), scope))
 
 
-def parameter_buffer(name: str, shape: Sequence[int], dtype: str) -> Any:
+def parameter_buffer(name: str, shape: Sequence[Any], dtype: str, alignment: int = -1) -> Any:
     extra = {} if HAS_RELAY else {"layout": None}
-    return tir.decl_buffer(tuple(shape), dtype, name, **extra)
+    return tir.decl_buffer(tuple(shape), dtype, name, data_alignment=alignment, **extra)
 
 
-def flat_buffer(name: str, size: int, dtype: str, data: Any = None, scope: str = "global") -> Any:
+def flat_buffer(name: str, size: Any, dtype: str, data: Any = None, scope: str = "global") -> Any:
     """A buffer over the pointer `data`, for `declare`; or with none, one for `allocate`."""
     if HAS_RELAY:
         return tir.decl_buffer((size,), dtype, name, pointer(name, dtype, scope) if data is None else data)

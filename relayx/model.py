@@ -21,6 +21,7 @@ from relayx.dialects.base import Executable
 from relayx.dialects.kernels import symbol_of
 from relayx.errors import Error, summary
 from relayx.graph import marks
+from relayx.graph.view import Symbolic, Type
 from relayx.signature import Port
 
 
@@ -105,7 +106,7 @@ def compile(source: Any, inputs: Any = None, *, target: Any = None, backends: Ba
 
     Args:
         source: What `load` takes, including an `IRModule` at any stage.
-        inputs: As for `load`. Fix every dynamic dimension here to get the tuned kernels.
+        inputs: As for `load`. On Relay, fix every dynamic dimension here to get the tuned kernels.
         target: By default, this CPU with all its features.
         backends: `Backend` objects or names, in order of preference. By default, "cpu".
     """
@@ -139,11 +140,11 @@ def compile(source: Any, inputs: Any = None, *, target: Any = None, backends: Ba
 
 def _ports(mod: Any) -> tuple[list[Port], list[Port]]:
     graph = dialects.of(mod).read(mod["main"])
-    inputs = [Port(node.native.name, node.type.shape, node.type.dtype) for node in graph.inputs]
+    inputs = [_port(node.native.name, node.type) for node in graph.inputs]
     results = graph.result.type.tensors()
     if any(node.type == type(node.type)() or node.type.fields is not None for node in graph.inputs):
         raise Error("a parameter of `main` is not a tensor; pass the fields of a tuple one by one")
-    if dynamic := [node.native.name for node in graph.inputs if not node.type.is_static]:
+    if dynamic := [node.native.name for node in graph.inputs if not node.type.has_only((int, Symbolic))]:
         warnings.warn(
             f"{', '.join(dynamic)}: the shape is dynamic, and such ops get TVM's generic kernels, which are "
             "many times slower; give the shapes in `inputs`",
@@ -151,7 +152,12 @@ def _ports(mod: Any) -> tuple[list[Port], list[Port]]:
         )
     names = of_function(mod["main"]).get("output_tensor_names", ())
     names = names if len(set(names)) == len(results) else [f"output{i}" for i in range(len(results))]
-    return inputs, [Port(name, kind.shape, kind.dtype) for name, kind in zip(names, results, strict=True)]
+    return inputs, [_port(name, kind) for name, kind in zip(names, results, strict=True)]
+
+
+def _port(name: str, kind: Type) -> Port:
+    shape = kind.shape and tuple(str(extent) if isinstance(extent, str) else extent for extent in kind.shape)
+    return Port(name, shape, kind.dtype)
 
 
 def _kernels(dispatched: Any) -> dict[str, dict[str, Any]]:

@@ -21,7 +21,7 @@ class Onnx:
 
     def __init__(self, seed=0):
         self.rng = np.random.default_rng(seed)
-        self.feed, self._nodes, self._weights = {}, [], []
+        self.feed, self._nodes, self._weights, self._declared = {}, [], [], {}
 
     def random(self, *shape):
         return self.rng.standard_normal(shape).astype("float32")
@@ -33,6 +33,16 @@ class Onnx:
     def input(self, *shape, value=None):
         self.feed[f"x{len(self.feed)}"] = self.random(*shape) if value is None else value
         return f"x{len(self.feed) - 1}"
+
+    def dynamic(self, *shape):
+        """An input whose extents may be names. `feed_for` gives them values."""
+        name = self.input(*(3 if isinstance(extent, str) else extent for extent in shape))
+        self._declared[name] = shape
+        return name
+
+    def feed_for(self, **extents):
+        shapes = {name: [extents.get(extent, extent) for extent in shape] for name, shape in self._declared.items()}
+        return self.feed | {name: self.random(*shape) for name, shape in shapes.items()}
 
     def _name(self, value):
         if isinstance(value, str):
@@ -51,7 +61,9 @@ class Onnx:
 
     def model(self, *outputs):
         inputs = [
-            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+            helper.make_tensor_value_info(
+                name, helper.np_dtype_to_tensor_dtype(array.dtype), self._declared.get(name, array.shape)
+            )
             for name, array in self.feed.items()
         ]
         graph = helper.make_graph(
@@ -60,12 +72,13 @@ class Onnx:
         model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 19)], ir_version=9)
         return onnx.shape_inference.infer_shapes(model)
 
-    def check(self, *outputs, tolerance=2e-5, backend="cpu", scale=0):
+    def check(self, *outputs, tolerance=2e-5, backend="cpu", scale=0, sizes=()):
         """Compile it all with the cpu back end, and compare. Returns the kind of each kernel that is called."""
         model = self.model(*outputs)
         compiled = relayx.compile(model, backends=[backend])
         assert relayx.refusals(compiled.module) == []
-        assert_close(compiled(**self.feed), reference(model, self.feed), tolerance, scale)
+        for feed in [self.feed_for(**extents) for extents in sizes] or [self.feed]:
+            assert_close(compiled(**feed), reference(model, feed), tolerance, scale)
         return kernels(compiled)
 
 

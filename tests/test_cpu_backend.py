@@ -57,7 +57,8 @@ def test_a_transformer_block_needs_no_copies():
     y = g.Div(centred, g.Sqrt(g.Add(g.ReduceMean(g.Pow(centred, 2.0), np.array([-1])), 1e-5)))
     y = dense(y, 32, 64)
     found = g.check(g.Mul(g.Mul(y, g.Add(g.Erf(g.Div(y, 2**0.5)), 1.0)), 0.5))
-    assert (set(found), found.count("rows")) == ({"matmul", "rows"}, 2)
+    assert (set(found), found.count("rows")) == ({"matmul", "attention", "rows"}, 1)
+    assert found[:2] == ["matmul", "attention"], "queries, keys and values come from one product"
 
 
 def test_the_scale_of_attention_is_folded_into_the_query_weights():

@@ -48,15 +48,17 @@ class Subgraph:
     #: Each composite, and each op call outside one, in order of execution.
     matches: tuple[Match, ...]
     target: Any
+    #: The TIR variables in its symbolic shapes. Only a back end with `symbolic_shapes` sees any.
+    variables: tuple[Any, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
 class Program:
     """Generated TIR with data of its own, such as packed weights.
 
-    The entry takes the region's inputs, then `constants`, then its outputs. In an `IRModule` it is the only
-    function, or the one named "main". `lowered` says that the TIR is final (plain loops over flat buffers,
-    with explicit vectors), which skips TVM's optimisation passes.
+    The entry takes the region's inputs, `constants`, its variables as int64, then its outputs. In an `IRModule`
+    it is the only function, or the one named "main". `lowered` says that the TIR is final (plain loops over
+    flat buffers, with explicit vectors), which skips TVM's optimisation passes.
     """
 
     tir: Any
@@ -79,6 +81,7 @@ class Backend:
         merge: Whether neighbouring matches join into one region.
         max_ops: The most op calls that a region may hold.
         heavy_only: Leave regions without a convolution or a matrix product to the next back end.
+        symbolic_shapes: `codegen` returns TIR that takes Relax's symbolic shapes too.
     """
 
     def __init__(
@@ -94,6 +97,7 @@ class Backend:
         merge: bool = True,
         max_ops: int | None = None,
         heavy_only: bool = False,
+        symbolic_shapes: bool = False,
     ) -> None:
         if not isinstance(name, str) or not name:
             raise Error("a Backend takes its name first, as in Backend('npu', ops=['add'])")
@@ -107,6 +111,7 @@ class Backend:
         self.merge = merge
         self.max_ops = max_ops
         self.heavy_only = heavy_only
+        self.symbolic_shapes = symbolic_shapes
         if problem := self._problem():
             raise Error(f"back end {name!r}: {problem}")
 

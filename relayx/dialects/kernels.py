@@ -16,7 +16,7 @@ from relayx.errors import Error, summary
 
 @dataclass(frozen=True)
 class Kernel:
-    """A TIR module whose function `symbol` takes a region's inputs, then `constants`, then its outputs."""
+    """A TIR module whose function `symbol` takes a region's inputs, `constants`, `variables`, then its outputs."""
 
     #: Names the back end and the region in errors.
     title: str
@@ -25,6 +25,7 @@ class Kernel:
     target: Any
     lowered: bool = False
     constants: Sequence[np.ndarray] = ()
+    variables: Sequence[Any] = ()
     #: C source that the module calls, and the function of it that is called.
     c_source: str = ""
     c_symbol: str = ""

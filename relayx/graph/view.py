@@ -25,9 +25,17 @@ import numpy as np
 FREE = frozenset({"constant", "literal", "global"})
 
 
+class Symbolic(str):
+    """The text of an extent that is dynamic, but has a name or a formula. Only Relax has such."""
+
+    #: The same in TIR, in terms of `variables`.
+    expr: Any
+    variables: tuple[Any, ...]
+
+
 @dataclass(frozen=True)
 class Type:
-    """A tensor's shape and dtype, or a tuple's fields. What is unknown is None; a named extent is a str."""
+    """A tensor's shape and dtype, or a tuple's fields. What is unknown is None; a named extent is `Symbolic`."""
 
     shape: tuple[Any, ...] | None = None
     dtype: str | None = None
@@ -35,9 +43,13 @@ class Type:
 
     @property
     def is_static(self) -> bool:
+        return self.has_only((int,))
+
+    def has_only(self, kinds: tuple[type, ...]) -> bool:
+        """Whether every extent is of one of these kinds."""
         if self.fields is not None:
-            return all(item.is_static for item in self.fields)
-        return self.shape is not None and all(isinstance(extent, int) for extent in self.shape)
+            return all(item.has_only(kinds) for item in self.fields)
+        return self.shape is not None and all(isinstance(extent, kinds) for extent in self.shape)
 
     def tensors(self) -> list[Type]:
         """The leaves of nested tuples, in order."""

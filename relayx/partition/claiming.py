@@ -25,7 +25,8 @@ class Claimant:
     patterns: Sequence[tuple[str, Form, Check | None]]
     ops: Mapping[str, Check | None]
     dtypes: frozenset[str] | None
-    static_shapes: bool
+    #: The kinds of extent that it takes. None stands for any, and for unknown ranks too.
+    extents: tuple[type, ...] | None
     embed_constants: bool
     merge: bool
     max_ops: int | None
@@ -129,12 +130,12 @@ class Claims:
         size = sum(node.is_op for node in match.nodes)
         if backend.max_ops is not None and size > backend.max_ops:
             return "size", f"the match has {size} ops, and a region may have {backend.max_ops}"
-        if backend.dtypes is not None or backend.static_shapes:
+        if backend.dtypes is not None or backend.extents:
             for node in (*match.inputs, *match.nodes):
                 for tensor in node.type.tensors():
                     if backend.dtypes is not None and tensor.dtype not in backend.dtypes:
                         return "dtype", f"{tensor.dtype} is not supported"
-                    if backend.static_shapes and not tensor.is_static:
+                    if backend.extents and not tensor.has_only(backend.extents):
                         return "shape", "a shape is not known at compile time"
         return None
 

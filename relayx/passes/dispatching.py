@@ -14,7 +14,7 @@ from relayx.dialects.kernels import Kernel
 from relayx.errors import Error
 from relayx.graph import marks
 from relayx.graph.forms import Match
-from relayx.graph.view import Graph, Node
+from relayx.graph.view import Graph, Node, Symbolic
 from relayx.graph.vocabulary import spellings
 from relayx.partition.claiming import Claimant, Claims
 from relayx.partition.matching import Matcher
@@ -63,12 +63,19 @@ def dispatch(mod: Any, target: Any, backends: Sequence[Backend] | None) -> Any:
         if backend is None:
             continue
         own_target = target if backend.target is None else targets.resolve(backend.target)
-        nodes = [node for node in graph.nodes[len(graph.inputs) :] if node.op != "literal"]
-        nodes = nodes[:-1] if nodes[-1] is graph.result and graph.result.op == "tuple" else nodes
-        subgraph = Subgraph(name, tuple(graph.inputs), tuple(nodes), tuple(graph.outputs), tuple(matches), own_target)
-        kernel = kernels[name] = generate(backend, subgraph)
+        kernel = kernels[name] = generate(backend, _subgraph(name, graph, matches, own_target))
         functions[name] = mod[name].with_attr(_marks(region, backend, kernel))
     return dialect.dispatch(modules.updated(mod, functions), kernels, external, target)
+
+
+def _subgraph(name: str, graph: Graph, matches: Sequence[Match], target: Any) -> Subgraph:
+    nodes = [node for node in graph.nodes[len(graph.inputs) :] if node.op != "literal"]
+    nodes = nodes[:-1] if nodes[-1] is graph.result and graph.result.op == "tuple" else nodes
+    # The shape that carries symbolic extents to a region is no input of its kernel.
+    inputs = [node for node in graph.inputs if node.type.shape is not None]
+    extents = [n for node in (*inputs, *nodes) for kind in node.type.tensors() for n in kind.shape or ()]
+    variables = dict.fromkeys(variable for n in extents if isinstance(n, Symbolic) for variable in n.variables)
+    return Subgraph(name, tuple(inputs), tuple(nodes), tuple(graph.outputs), tuple(matches), target, tuple(variables))
 
 
 def _marks(region: Region, backend: Backend, kernel: Kernel) -> dict[str, str]:

@@ -28,6 +28,8 @@ def generate(backend: Backend, region: Subgraph) -> Kernel:
     symbol = symbol_of(region.name)
     inputs = [node.type for node in region.inputs]
     outputs = [tensor for node in region.outputs for tensor in node.type.tensors()]
+    if region.variables and not isinstance(code, compat.Schedule | compat.tir.PrimFunc | tvm.IRModule | Program):
+        raise Error(f"{title}: only TIR can take symbolic shapes; return that, or leave out `symbolic_shapes`")
     if isinstance(code, str):
         # Loaded into this process, two models' regions of one name must not meet.
         c_symbol = f"{region.name}_{hashlib.sha256(code.encode()).hexdigest()[:16]}"
@@ -45,12 +47,13 @@ def generate(backend: Backend, region: Subgraph) -> Kernel:
     if isinstance(code, Program):
         module = _exported(code.tir, symbol, title)
         constants = [np.ascontiguousarray(array) for array in code.constants]
-        if (count := len(module[symbol].params)) != len(inputs) + len(constants) + len(outputs):
+        variables = region.variables
+        if (count := len(module[symbol].params)) != len(inputs) + len(constants) + len(variables) + len(outputs):
             raise Error(
-                f"{title}: the generated TIR takes {count} arguments, but must take the region's "
-                f"{len(inputs)} inputs, then {len(constants)} constants, then its {len(outputs)} outputs"
+                f"{title}: the generated TIR takes {count} arguments, but must take the region's {len(inputs)} inputs, "
+                f"then {len(constants)} constants, {len(variables)} variables and its {len(outputs)} outputs"
             )
-        return Kernel(title, symbol, module, region.target, code.lowered, constants)
+        return Kernel(title, symbol, module, region.target, code.lowered, constants, variables)
     if callable(code):
         name = f"relayx.callback.{next(_callbacks)}"
         compat.register_function(name, _callback(title, code, len(inputs), outputs))

@@ -16,7 +16,7 @@ from relayx.errors import Error
 from relayx.graph import marks, vocabulary
 from relayx.graph.edits import Edits, Refusal
 from relayx.graph.forms import Apply, Form
-from relayx.graph.view import Graph
+from relayx.graph.view import Graph, Symbolic
 from relayx.partition.claiming import Claimant
 from relayx.partition.planning import plan
 
@@ -77,7 +77,7 @@ def claimant(backend: Backend, dialect: Dialect) -> Claimant:
         patterns,
         {name if name in known else vocabulary.portable_name(name): check for name, check in backend.ops.items()},
         backend.dtypes,
-        static_shapes=backend.codegen is not None,
+        extents=None if backend.codegen is None else (int, Symbolic) if backend.symbolic_shapes else (int,),
         embed_constants=backend.constants == "embed",
         merge=backend.merge,
         max_ops=backend.max_ops,

@@ -16,4 +16,5 @@ def cpu_backend(*, winograd: bool = True) -> Backend:
         "cpu",
         ops={name: op.check for name, op in OPS.items()},
         codegen=lambda region: generate(region, winograd),
+        symbolic_shapes=True,
     )

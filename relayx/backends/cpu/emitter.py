@@ -6,7 +6,7 @@ TVM's lowering passes can be skipped. They would take most of the compile time, 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -14,12 +14,15 @@ from typing import Any
 import tvm
 
 from relayx import compat
+from relayx.backends.cpu.extents import Extent, Size, ceil_div, estimate, is_static, term
 from relayx.backends.cpu.machine import Machine
 from relayx.backends.cpu.views import Tensor
 from relayx.compat import tir
 
 #: Below this many element operations, waking the other threads costs more than it saves.
 _PARALLEL_WORK = 1 << 14
+#: Elements. More come from the thread's workspace.
+_MOST_ON_STACK = 1 << 18
 
 
 def stored_as(dtype: str) -> str:
@@ -45,23 +48,24 @@ def splat(number: Any, dtype: str, lanes: int) -> Any:
     return spread(scalar, lanes)
 
 
-def _index(index: Any, lanes: int, stride: int = 1) -> Any:
-    index = tir.IntImm("int32", index) if isinstance(index, int) else index
-    return index if lanes == 1 else tir.Ramp(index, tir.IntImm("int32", stride), lanes)
+def _index(index: Any, lanes: int, stride: Size = 1) -> Any:
+    return term(index) if lanes == 1 else tir.Ramp(term(index), term(stride), lanes)
 
 
 @dataclass(frozen=True)
 class Memory:
     emitter: Emitter
     buffer: Any
+    #: The index of the buffer's first element, if it holds only a part of its tensor.
+    origin: Any = 0
 
-    def load(self, index: Any, lanes: int = 1, stride: int = 1) -> Any:
+    def load(self, index: Any, lanes: int = 1, stride: Size = 1) -> Any:
         if stride == 0:
             return spread(self.load(index), lanes)
-        return tir.BufferLoad(self.buffer, [_index(index, lanes, stride)])
+        return tir.BufferLoad(self.buffer, [_index(index - self.origin, lanes, stride)])
 
-    def store(self, index: Any, value: Any, stride: int = 1) -> None:
-        self.emitter.emit(tir.BufferStore(self.buffer, value, [_index(index, lanes_of(value), stride)]))
+    def store(self, index: Any, value: Any, stride: Size = 1) -> None:
+        self.emitter.emit(tir.BufferStore(self.buffer, value, [_index(index - self.origin, lanes_of(value), stride)]))
 
     def prefetch(self, index: Any) -> None:
         """Ask for a cache line that will be read a while later. The index may be out of bounds."""
@@ -76,12 +80,15 @@ class Emitter:
         self.tensors: dict[Tensor, Memory] = {}
         self._pointers: list[Any] = []
         self._statements: list[Any] = []
+        self._parts: dict[Tensor, Memory] = {}
 
     def memory(self, tensor: Tensor) -> Memory:
+        if tensor in self._parts:
+            return self._parts[tensor]
         if tensor not in self.tensors:
             name, dtype = f"t{len(self.tensors)}", stored_as(tensor.dtype)
             self._pointers.append(compat.pointer(name, dtype))
-            self.tensors[tensor] = Memory(self, compat.flat_buffer(name, tensor.size, dtype, self._pointers[-1]))
+            self.tensors[tensor] = Memory(self, compat.flat_buffer(name, term(tensor.size), dtype, self._pointers[-1]))
         return self.tensors[tensor]
 
     def emit(self, statement: Any) -> None:
@@ -89,7 +96,7 @@ class Emitter:
 
     def let(self, value: Any) -> Any:
         """Name a value, so that it is computed once however often it is used."""
-        if isinstance(value, int | tir.Var | tir.IntImm):
+        if isinstance(value, int | Extent | tir.Var | tir.IntImm):
             return value
         name, item = compat.binding(value)
         self.emit(item)
@@ -103,13 +110,13 @@ class Emitter:
         self._statements = outer
 
     @contextmanager
-    def loop(self, extent: Any, *, work: int = 0) -> Iterator[Any]:
+    def loop(self, extent: Any, *, work: Size = 0) -> Iterator[Any]:
         """`work` counts the element operations of the whole loop. If there are enough, threads share it."""
         if isinstance(extent, int) and extent == 1:
             yield 0
             return
         variable = tir.Var("i", "int32")
-        kind = tir.ForKind.PARALLEL if work >= _PARALLEL_WORK else tir.ForKind.SERIAL
+        kind = tir.ForKind.PARALLEL if estimate(work) >= _PARALLEL_WORK else tir.ForKind.SERIAL
         with self._nested(lambda body: tir.For(variable, _index(0, 1), _index(extent, 1), kind, body)):
             yield variable
 
@@ -119,38 +126,69 @@ class Emitter:
             yield
 
     @contextmanager
-    def local(self, size: int, dtype: str = "float32") -> Iterator[Memory]:
-        """Memory on the stack. If every index into it is a constant, LLVM keeps it in registers."""
-        buffer = compat.flat_buffer("local", size, stored_as(dtype), scope="local")
-        with self._nested(lambda body: compat.allocate(buffer, body, on_stack=True)):
+    def local(self, size: Size, dtype: str = "float32") -> Iterator[Memory]:
+        """Memory of this thread. If every index into it is a constant, LLVM keeps it in registers."""
+        on_stack = is_static(size) and size <= _MOST_ON_STACK
+        buffer = compat.flat_buffer("local", term(size), stored_as(dtype), scope="local" if on_stack else "global")
+        with self._nested(lambda body: compat.allocate(buffer, body, on_stack)):
             yield Memory(self, buffer)
 
-    def spans(self, extent: int, width: int) -> Iterator[tuple[Any, int]]:
-        """Cover `extent` with a loop of steps of `width`, then one shorter step. Yields each start and width."""
-        whole, rest = divmod(extent, width)
+    @contextmanager
+    def part(self, tensor: Tensor, origin: Any, size: Size) -> Iterator[None]:
+        """Keep a tensor in this thread's memory, of which only `size` elements from `origin` on are touched."""
+        with self.local(size, tensor.dtype) as memory:
+            self._parts[tensor] = Memory(self, memory.buffer, origin)
+            yield
+            del self._parts[tensor]
+
+    def spans(self, extent: Size, width: int) -> Iterator[tuple[Any, int]]:
+        """Cover `extent` with a loop of steps of `width`, then shorter steps. Yields each start and width.
+
+        A static remainder is one step. A dynamic one is a loop of vectors, then a loop of single elements.
+        """
+        whole, rest = extent // width, extent % width
         if whole:
             with self.loop(whole) as step:
                 yield step * width, width
-        if rest:
+        if rest and is_static(rest):
             yield whole * width, rest
+        elif rest:
+            for start, count in self.spans(rest, self.machine.lanes if width > self.machine.lanes else 1):
+                yield start + whole * width, count
 
-    def cases(self, index: Any, count: int, usual: int, last: int, first_of_last: int | None = None) -> Iterator[int]:
-        """Branch on whether `index` of `count` is among the last ones. Yields the size that goes with each branch."""
-        border = count - 1 if first_of_last is None else first_of_last
+    def vectors(self, extent: Size) -> Iterator[tuple[Any, int]]:
+        """Like `spans` of one vector each, but unrolled if the extent is static."""
+        lanes = self.machine.lanes
+        return (
+            ((at, min(lanes, extent - at)) for at in range(0, extent, lanes))
+            if is_static(extent)
+            else self.spans(extent, lanes)
+        )
+
+    def pieces(self, index: Any, extent: Size, width: int) -> Iterator[Size]:
+        """Branch on whether piece `index` of `extent`, cut every `width`, is whole. Yields each branch's size."""
+        return self.cases(index, ceil_div(extent, width), width, extent % width or width, extent // width)
+
+    def cases(self, index: Any, count: Size, usual: int, last: Size, border: Size) -> Iterator[Size]:
+        """Branch on whether `index` of `count` is below `border`. Yields the size that goes with each branch."""
         if usual == last or border in (0, count):
             yield last if border == 0 else usual
             return
-        with self.when(index < border):
+        with self.when(index < term(border)):
             yield usual
-        with self.when(index >= border):
+        with self.when(index >= term(border)):
             yield last
 
-    def function(self) -> Any:
+    def function(self, variables: Sequence[Any]) -> Any:
         body = compat.sequence(self._statements)
         # TVM tells LLVM that different buffers never overlap, which holds within a kernel but not across
         # kernels. This scope becomes a function that LLVM does not inline.
         body = tir.AttrStmt(_index(0, 1), "compute_scope", compat.StringImm("kernel"), body)
+        # Says whose workspace `local` draws on: that of CPU 0.
+        for key, value in (("device_id", 0), ("device_type", 1)):
+            body = tir.AttrStmt(compat.StringImm("default"), key, term(value), body)
         for memory, pointer in zip(self.tensors.values(), self._pointers, strict=True):
             body = compat.declare(memory.buffer, pointer, body)
         body = tir.SeqStmt([body, compat.return_zero()])
-        return tir.PrimFunc(self._pointers, body, tvm.ir.PrimType("int32")).with_attr(compat.NOALIAS, True)
+        function = tir.PrimFunc([*self._pointers, *variables], body, tvm.ir.PrimType("int32"))
+        return function.with_attr(compat.NOALIAS, True)

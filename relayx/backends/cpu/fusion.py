@@ -11,8 +11,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from relayx.backends.cpu.tensors import Assemble, Convolution, Gather, Input, Map, Matmul, Pool, Reduce
-from relayx.backends.cpu.views import Constant, Tensor, View, merged
+from relayx.backends.cpu.extents import Size, divides
+from relayx.backends.cpu.tensors import Assemble, Convolution, Gather, Map, Matmul, Pool, Reduce, needed
+from relayx.backends.cpu.views import Tensor, View, merged
 
 #: Keeps generated functions to a size that compiles quickly.
 _MOST_MEMBERS = 96
@@ -21,9 +22,9 @@ _MOST_MEMBERS = 96
 @dataclass(eq=False)
 class Kernel:
     position: int
-    size: int
+    size: Size
     #: The length of the rows that the kernel works along. A chain of maps is free to choose.
-    columns: int | None
+    columns: Size | None
     anchor: Tensor | None = None
     members: list[Tensor] = field(default_factory=list)
     #: The members that other kernels, or the caller, read.
@@ -43,7 +44,7 @@ def fuse(results: Sequence[Tensor]) -> list[Kernel]:
     """The kernels that compute `results`, in order."""
     kernels: list[Kernel] = []
     home: dict[Tensor, Kernel] = {}
-    for tensor in _needed(results):
+    for tensor in needed(results):
         sources = sorted({home[v.base] for v in tensor.operands if v.base in home}, key=lambda item: item.position)
         if sources and _can_join(tensor, sources[-1], home):
             kernel = sources.pop()
@@ -65,16 +66,6 @@ def fuse(results: Sequence[Tensor]) -> list[Kernel]:
     return [kernel for kernel in kernels if kernel.members]
 
 
-def _needed(results: Sequence[Tensor]) -> list[Tensor]:
-    seen, stack = set(), list(results)
-    while stack:
-        tensor = stack.pop()
-        if tensor not in seen and not isinstance(tensor, Input | Constant):
-            seen.add(tensor)
-            stack += [view.base for view in tensor.operands]
-    return sorted(seen, key=lambda tensor: tensor.order)
-
-
 def _is_row_reduction(tensor: Tensor) -> bool:
     return isinstance(tensor, Reduce) and tensor.is_along_rows
 
@@ -94,9 +85,9 @@ def _start(tensor: Tensor, position: int) -> Kernel:
     return Kernel(position, tensor.size, columns, tensor)
 
 
-def _has_rows(view: View, columns: int | None) -> bool:
+def _has_rows(view: View, columns: Size | None) -> bool:
     """Whether each row of this length is evenly strided."""
-    return columns is None or not view.flat or view.flat[-1][0] % columns == 0
+    return columns is None or not view.flat or divides(columns, view.flat[-1][0])
 
 
 def _can_join(tensor: Tensor, kernel: Kernel, home: dict[Tensor, Kernel]) -> bool:

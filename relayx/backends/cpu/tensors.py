@@ -13,7 +13,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from relayx.backends.cpu.views import Tensor, View, constant
+from relayx.backends.cpu.extents import Size, Span, broadcast_shapes, require_equal, require_static, shape_of
+from relayx.backends.cpu.views import Constant, Tensor, View, constant
+from relayx.graph.view import Type
 
 
 @dataclass(eq=False)
@@ -57,7 +59,7 @@ class Matmul(Product):
 
 @dataclass(frozen=True)
 class Window:
-    """How a window moves over the spatial axes. `before` is the padding at the start of each."""
+    """How a window moves over the spatial axes. `before` and `after` are the padding at the ends of each."""
 
     #: Pools and depthwise convolutions unroll the taps along the last axis, so they take no more than this.
     WIDEST: ClassVar[int] = 64
@@ -66,7 +68,8 @@ class Window:
     strides: tuple[int, ...]
     dilation: tuple[int, ...]
     before: tuple[int, ...]
-    output: tuple[int, ...]
+    after: tuple[int, ...]
+    output: tuple[Size, ...]
 
 
 @dataclass(eq=False)
@@ -93,14 +96,32 @@ class Gather(Tensor):
 
 @dataclass(eq=False)
 class Assemble(Tensor):
-    """Each operand is copied to its place: one range along each axis."""
+    """Each operand is copied to its place: one span along each axis."""
 
-    shape: tuple[int, ...]
-    places: tuple[tuple[range, ...], ...]
+    shape: tuple[Size, ...]
+    places: tuple[tuple[Span, ...], ...]
+
+
+def needed(results: Sequence[Tensor]) -> list[Tensor]:
+    """What has to be computed for `results`, in order."""
+    seen, stack = set(), list(results)
+    while stack:
+        tensor = stack.pop()
+        if tensor not in seen and not isinstance(tensor, Input | Constant):
+            seen.add(tensor)
+            stack += [view.base for view in tensor.operands]
+    return sorted(seen, key=lambda tensor: tensor.order)
+
+
+def placeholder(kind: Type, position: int = 0) -> Any:
+    """A view of a new `Input`; for a tuple, a list of such."""
+    if kind.fields is not None:
+        return [placeholder(item) for item in kind.fields]
+    return Input(math.prod(shape_of(kind)), kind.dtype or "", (), position).view(shape_of(kind))
 
 
 def elementwise(function: Callable[..., Any], *operands: View, dtype: str = "", is_costly: bool = False) -> View:
-    shape = np.broadcast_shapes(*(operand.shape for operand in operands))
+    shape = broadcast_shapes(*(operand.shape for operand in operands))
     views = [operand.broadcast(shape) for operand in operands]
     full = [view for view in views if not view.is_constant and all(stride for _, stride in view.flat)]
     order = max(full, key=lambda view: view.base.order).memory_order() if full else list(range(len(shape)))
@@ -120,12 +141,13 @@ def copy(view: View) -> View:
     return Map(view.size, view.dtype, (view,), identity).view(view.shape)
 
 
-def reshape(view: View, shape: Sequence[int]) -> View:
+def reshape(view: View, shape: Sequence[Size]) -> View:
+    require_equal(view.size, math.prod(shape))
     return view.reshape(shape) or copy(view).base.view(shape)
 
 
-def sliced(view: View, axis: int, indices: range) -> View:
-    return view.slice(axis, indices) or sliced(copy(view), axis, indices)
+def sliced(view: View, axis: int, span: Span) -> View:
+    return view.slice(axis, span) or sliced(copy(view), axis, span)
 
 
 def dense_last(view: View) -> View:
@@ -154,6 +176,8 @@ def reduce(kind: str, view: View, axes: Sequence[int]) -> View:
 
 def gather(view: View, axis: int, indices: View, mode: str = "clip") -> View:
     """Like `numpy.take`."""
+    if mode != "fast":
+        require_static(view.shape[axis])  # An empty axis has no index to clamp or wrap to.
     order = view.memory_order()
     at, rank = order.index(axis), len(indices.axes)
     table = view.transpose(order).merge(at, 1, len(order) - at - 1)
@@ -166,26 +190,29 @@ def gather(view: View, axis: int, indices: View, mode: str = "clip") -> View:
 
 
 def assemble(
-    shape: Sequence[int], pieces: Sequence[tuple[View, Sequence[range]]], order: Sequence[int], dtype: str
+    shape: Sequence[Size], pieces: Sequence[tuple[View, Sequence[Span]]], order: Sequence[int], dtype: str
 ) -> View:
     """A tensor made of pieces that cover it, with its axes stored in `order`."""
     arranged = tuple(shape[i] for i in order)
-    pieces = [(view, place) for view, place in pieces if all(place)]
-    operands = tuple(view.broadcast([len(span) for span in place]).transpose(order) for view, place in pieces)
+    pieces = [(view, place) for view, place in pieces if all(span.length for span in place)]
+    operands = tuple(view.broadcast([span.length for span in place]).transpose(order) for view, place in pieces)
     places = tuple(tuple(place[i] for i in order) for _, place in pieces)
     return Assemble(math.prod(shape), dtype, operands, arranged, places).view(arranged).untranspose(order)
 
 
-def pad(view: View, widths: Sequence[tuple[int, int]], value: View) -> View:
-    """A negative width crops."""
+def pad(view: View, widths: Sequence[tuple[int, int]], value: View, shape: Sequence[Size] = ()) -> View:
+    """A negative width crops. `shape` is the result's, if its dynamic extents are to be spelt in a given way."""
     for axis, (before, after) in enumerate(widths):
-        view = sliced(view, axis, range(max(-before, 0), view.shape[axis] - max(-after, 0)))
-    inside = [range(max(before, 0), max(before, 0) + n) for n, (before, _) in zip(view.shape, widths, strict=True)]
-    shape = [span.stop + max(after, 0) for span, (_, after) in zip(inside, widths, strict=True)]
-    if tuple(shape) == view.shape:
+        if min(before, after) < 0:
+            require_static(view.shape[axis])
+            view = sliced(view, axis, Span.of(range(max(-before, 0), view.shape[axis] - max(-after, 0))))
+    widths = [(max(before, 0), max(after, 0)) for before, after in widths]
+    if not any(map(any, widths)):
         return view
-    pieces: list[tuple[View, Sequence[range]]] = [(view, inside)]
-    for axis, span in enumerate(inside):
-        for border in (range(span.start), range(span.stop, shape[axis])):
-            pieces.append((value, [*inside[:axis], border, *map(range, shape[axis + 1 :])]))
+    inside = [Span(before, n) for n, (before, _) in zip(view.shape, widths, strict=True)]
+    shape = shape or [n + sum(pair) for n, pair in zip(view.shape, widths, strict=True)]
+    pieces: list[tuple[View, Sequence[Span]]] = [(view, inside)]
+    for axis, (before, after) in enumerate(widths):
+        for border in (Span(0, before), Span(before + view.shape[axis], after)):
+            pieces.append((value, [*inside[:axis], border, *(Span(0, n) for n in shape[axis + 1 :])]))
     return assemble(shape, pieces, view.memory_order(), view.dtype)

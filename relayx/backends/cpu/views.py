@@ -14,9 +14,10 @@ from typing import Any
 
 import numpy as np
 
+from relayx.backends.cpu.extents import Size, Span, divides, estimate, is_static, require_equal, term
 from relayx.compat import tir
 
-Axis = tuple[tuple[int, int], ...]
+Axis = tuple[tuple[Size, Size], ...]
 
 _created = count()
 
@@ -25,13 +26,13 @@ _created = count()
 class Tensor:
     """A contiguous array. Subclasses say how it is computed."""
 
-    size: int
+    size: Size
     dtype: str
     operands: tuple[View, ...]
     #: Tensors are created after their operands, so this is a topological order.
     order: int = field(default_factory=lambda: next(_created), init=False)
 
-    def view(self, shape: Sequence[int]) -> View:
+    def view(self, shape: Sequence[Size]) -> View:
         strides = [math.prod(shape[i + 1 :]) for i in range(len(shape))]
         return View(self, 0, tuple(merged([factor]) for factor in zip(shape, strides, strict=True)))
 
@@ -67,25 +68,27 @@ def position(axis: Axis, index: Any) -> Any:
     return offset + index * axis[0][1] if axis and axis[0][1] else offset
 
 
-def divide(index: Any, extent: int) -> tuple[Any, Any]:
+def divide(index: Any, extent: Size) -> tuple[Any, Any]:
     """`divmod` for an index that is not negative."""
-    if isinstance(index, int):
+    if isinstance(index, int) and isinstance(extent, int):
         return divmod(index, extent)
-    return (index, 0) if extent == 1 else (tir.truncdiv(index, extent), tir.truncmod(index, extent))
+    if extent == 1 or (isinstance(index, int) and index == 0):
+        return index, 0
+    return tir.truncdiv(term(index), term(extent)), tir.truncmod(term(index), term(extent))
 
 
 @dataclass(frozen=True)
 class View:
     base: Tensor
-    offset: int
+    offset: Any
     axes: tuple[Axis, ...]
 
     @property
-    def shape(self) -> tuple[int, ...]:
+    def shape(self) -> tuple[Size, ...]:
         return tuple(math.prod(extent for extent, _ in axis) for axis in self.axes)
 
     @property
-    def size(self) -> int:
+    def size(self) -> Size:
         return math.prod(self.shape)
 
     @property
@@ -103,16 +106,18 @@ class View:
 
     @property
     def is_constant(self) -> bool:
-        return isinstance(self.base, Constant)
+        sizes = (size for axis in self.axes for factor in axis for size in factor)
+        return isinstance(self.base, Constant) and is_static(self.offset, *sizes)
 
-    def stride(self, axis: int) -> int | None:
+    def stride(self, axis: int) -> Size | None:
         """None if the axis has several factors."""
         factors = self.axes[axis]
         return None if len(factors) > 1 else factors[0][1] if factors else 0
 
     def memory_order(self) -> list[int]:
         """The axes from the largest stride to the smallest. Those of extent one come first."""
-        return sorted(range(len(self.axes)), key=lambda i: -abs(self.axes[i][-1][1]) if self.axes[i] else -math.inf)
+        strides = [estimate(axis[-1][1]) if axis else math.inf for axis in self.axes]
+        return sorted(range(len(strides)), key=lambda i: -strides[i])
 
     def transpose(self, order: Iterable[int]) -> View:
         return replace(self, axes=tuple(self.axes[i] for i in order))
@@ -120,27 +125,29 @@ class View:
     def untranspose(self, order: Sequence[int]) -> View:
         return self.transpose(sorted(range(len(order)), key=order.__getitem__))
 
-    def broadcast(self, shape: Sequence[int]) -> View:
+    def broadcast(self, shape: Sequence[Size]) -> View:
         axes = ((),) * (len(shape) - len(self.axes)) + self.axes
-        return replace(self, axes=tuple(axis or merged([(n, 0)]) for axis, n in zip(axes, shape, strict=True)))
+        view = replace(self, axes=tuple(axis or merged([(n, 0)]) for axis, n in zip(axes, shape, strict=True)))
+        require_equal(view.shape, tuple(shape))
+        return view
 
     def merge(self, *counts: int) -> View:
         """Join runs of this many neighbouring axes."""
         axes = iter(self.axes)
         return replace(self, axes=tuple(merged(f for _ in range(n) for f in next(axes)) for n in counts))
 
-    def reshape(self, shape: Sequence[int]) -> View | None:
+    def reshape(self, shape: Sequence[Size]) -> View | None:
         """None if that takes a copy."""
         factors = list(self.flat)
         axes = []
         for wanted in reversed(shape):
             axis = []
-            while wanted > 1:
+            while wanted != 1:
                 extent, stride = factors.pop()
-                if extent > wanted and extent % wanted == 0:
+                if extent != wanted and divides(wanted, extent):
                     factors.append((extent // wanted, stride * wanted))
                     extent = wanted
-                if wanted % extent:
+                if not divides(extent, wanted):
                     return None
                 axis.append((extent, stride))
                 wanted //= extent
@@ -151,19 +158,15 @@ class View:
         """The part at these indices of the first axes. They may be TIR expressions, and then so is its offset."""
         return View(self.base, self.at(*indices), self.axes[len(indices) :])
 
-    def slice(self, axis: int, indices: range) -> View | None:
+    def slice(self, axis: int, span: Span) -> View | None:
         """None if that takes a copy."""
         stride = self.stride(axis)
-        if indices == range(self.shape[axis]):
+        if span == Span(0, self.shape[axis]):
             return self
         if stride is None:
             return None
-        sliced = merged([(len(indices), stride * indices.step)])
-        return View(
-            self.base,
-            self.offset + indices.start * stride,
-            (*self.axes[:axis], sliced, *self.axes[axis + 1 :]),
-        )
+        axes = (*self.axes[:axis], merged([(span.length, stride * span.step)]), *self.axes[axis + 1 :])
+        return View(self.base, self.offset + span.start * stride, axes)
 
     def at(self, *indices: Any) -> Any:
         """The offset of an element. Indices that are left out are zero."""
@@ -178,3 +181,8 @@ class View:
             data[self.offset :], [n for n, _ in factors], strides, writeable=False
         )
         return strided.reshape(self.shape)
+
+
+def leaves(value: Any) -> list[View]:
+    """The views in nested lists."""
+    return [value] if isinstance(value, View) else [leaf for item in value for leaf in leaves(item)]

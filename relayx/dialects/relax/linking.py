@@ -50,7 +50,8 @@ def _launcher(function: Any, kernel: Kernel) -> Any:
     outputs = list(result.fields) if isinstance(result, relax.TupleType) else result
     kinds = [relax.TensorType(array.shape, str(array.dtype)) for array in kernel.constants]
     params = [*function.params, *(relax.Var(f"weights{i}", kind) for i, kind in enumerate(kinds))]
-    body = relax.BlockBuilder().normalize(relax.SeqExpr([], relax.call_dps_packed(kernel.symbol, params, outputs)))
+    arguments = [*(param for param in params if isinstance(param.ty, relax.TensorType)), *kernel.variables]
+    body = relax.BlockBuilder().normalize(relax.SeqExpr([], relax.call_dps_packed(kernel.symbol, arguments, outputs)))
     return RelaxBuilder().rebuild(function, params, body).without_attr("Primitive")
 
 

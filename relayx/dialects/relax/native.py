@@ -11,7 +11,7 @@ from tvm import relax
 
 from relayx import compat
 from relayx.dialects import attributes
-from relayx.graph.view import Node, Type
+from relayx.graph.view import Node, Symbolic, Type
 
 #: The names under which an op's literal operands appear among its attributes.
 _LITERALS = {
@@ -75,12 +75,20 @@ def _type(native: Any) -> Type:
     if isinstance(native, relax.TensorType):
         dtype = None if native.dtype is None else str(native.dtype.dtype)
         if isinstance(native.shape, relax.ShapeExpr):
-            extents = native.shape.values
-            return Type(tuple(n.value if isinstance(n, compat.tir.IntImm) else str(n) for n in extents), dtype)
+            return Type(tuple(map(_extent, native.shape.values)), dtype)
         return Type((None,) * native.ndim if native.ndim >= 0 else None, dtype)
     if isinstance(native, relax.TupleType):
         return Type(fields=tuple(_type(field) for field in native.fields))
     return Type()
+
+
+def _extent(expr: Any) -> int | Symbolic:
+    if isinstance(expr, compat.tir.IntImm):
+        return int(expr.value)
+    is_name = isinstance(expr, compat.tir.Var)
+    extent = Symbolic(expr.name if is_name else expr)
+    extent.expr, extent.variables = expr, (expr,) if is_name else tuple(compat.tir.analysis.undefined_vars(expr))
+    return extent
 
 
 def _fields(attrs: Any) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from relayx.backends.cpu import tensors
 from relayx.backends.cpu.emitter import Emitter
+from relayx.backends.cpu.extents import estimate, is_static
 from relayx.backends.cpu.fusion import Kernel
 from relayx.backends.cpu.kernels import gemm, windows, winograd
 from relayx.backends.cpu.kernels.maps import emit_assemble
@@ -24,18 +25,11 @@ def emit_convolution(e: Emitter, kernel: Kernel, tensor: Convolution, allow_wino
 
 def _emit_direct(e: Emitter, kernel: Kernel, tensor: Convolution) -> None:
     (image, weights), window = tensor.operands, tensor.window
-    widths = [
-        (before, max((out - 1) * stride + (size - 1) * dilation + 1 - before - extent, 0))
-        for extent, size, stride, dilation, before, out in zip(
-            image.shape[1:-1],
-            window.size,
-            window.strides,
-            window.dilation,
-            window.before,
-            window.output,
-            strict=True,
-        )
-    ]
+    widths = []
+    for axis, extent in enumerate(image.shape[1:-1]):
+        reach = (window.output[axis] - 1) * window.strides[axis] + (window.size[axis] - 1) * window.dilation[axis] + 1
+        after = max(reach - window.before[axis] - extent, 0) if is_static(extent) else window.after[axis]
+        widths.append((window.before[axis], after))
     padded = tensors.pad(image, [(0, 0), *widths, (0, 0)], constant(0, "float32"))
     if padded.base is not image.base:
         assert isinstance(padded.base, Assemble)
@@ -48,7 +42,7 @@ def _emit_direct(e: Emitter, kernel: Kernel, tensor: Convolution) -> None:
     taps = [(n, step * stride) for n, step, stride in zip(window.size, window.dilation, spatial, strict=True)]
     taps.append((inputs, channel))
     # The depth runs through the window in the order of memory, whichever layout the image has.
-    order = sorted(range(rank + 1), key=lambda axis: -abs(taps[axis][1]))
+    order = sorted(range(rank + 1), key=lambda axis: -estimate(taps[axis][1]))
     axes = (
         merged([(groups, inputs * channel)]),
         merged([*padded.axes[0], *pixels]),

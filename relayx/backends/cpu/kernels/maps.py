@@ -6,24 +6,24 @@ that are evenly strided in all its operands, and cuts them up if there are too f
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from relayx import compat
 from relayx.backends.cpu.emitter import Emitter, splat
+from relayx.backends.cpu.extents import Size, ceil_div, gcd, is_static, term
 from relayx.backends.cpu.fusion import Kernel
 from relayx.backends.cpu.tensors import Assemble, Gather, Map
-from relayx.backends.cpu.views import Tensor, View, divide
+from relayx.backends.cpu.views import Constant, Tensor, View, divide
 from relayx.compat import tir
 
 #: Elements of a row that one task takes.
 _CHUNK = 2048
 
 
-def read(e: Emitter, view: View, columns: int, row: Any, column: Any, lanes: int) -> Any:
+def read(e: Emitter, view: View, columns: Size, row: Any, column: Any, lanes: int) -> Any:
     """A vector of an operand, seen as rows of this many columns."""
-    if view.is_constant and not any(stride for _, stride in view.flat):
+    if isinstance(view.base, Constant) and is_static(view.offset) and not any(stride for _, stride in view.flat):
         return splat(View(view.base, view.offset, ()).array().item(), view.dtype, lanes)
     table = view.reshape((view.size // columns, columns))
     assert table is not None
@@ -33,7 +33,7 @@ def read(e: Emitter, view: View, columns: int, row: Any, column: Any, lanes: int
 class Epilogue:
     """Applies a kernel's maps to one vector, and stores what is needed elsewhere."""
 
-    def __init__(self, e: Emitter, kernel: Kernel, columns: int | None = None) -> None:
+    def __init__(self, e: Emitter, kernel: Kernel, columns: Size | None = None) -> None:
         self._e, self._kernel = e, kernel
         self._columns = columns or kernel.columns or 1
         maps = [member for member in kernel.members if isinstance(member, Map)]
@@ -59,18 +59,18 @@ class Epilogue:
                 e.memory(member).store(row * self._columns + column, value)
 
 
-def sweep(e: Emitter, rows: int, columns: int, cost: int) -> Iterator[tuple[Any, Any, int]]:
+def sweep(e: Emitter, rows: Size, columns: Size, cost: int) -> Iterator[tuple[Any, Any, int]]:
     """Visit every vector of a table. Yields its row, its first column and its lanes."""
-    chunks = -(-columns // _CHUNK)
+    chunks = ceil_div(columns, _CHUNK)
     with e.loop(rows * chunks, work=rows * columns * cost) as task:
         row, chunk = map(e.let, divide(task, chunks))
-        for width in e.cases(chunk, chunks, _CHUNK, columns - (chunks - 1) * _CHUNK):
+        for width in e.pieces(chunk, columns, _CHUNK):
             for column, lanes in e.spans(width, e.machine.lanes):
                 yield row, chunk * _CHUNK + column, lanes
 
 
-def _longest_rows(size: int, views: Sequence[View]) -> int:
-    return math.gcd(size, *(view.flat[-1][0] for view in views if view.flat))
+def _longest_rows(size: Size, views: Sequence[View]) -> Size:
+    return gcd(size, *(view.flat[-1][0] for view in views if view.flat))
 
 
 def emit_chain(e: Emitter, kernel: Kernel) -> None:
@@ -101,7 +101,7 @@ def emit_assemble(e: Emitter, tensor: Assemble) -> None:
 def emit_gather(e: Emitter, kernel: Kernel, tensor: Gather) -> None:
     table, indices = tensor.operands
     (outer, extent, inner), count = table.shape, indices.size
-    zero, limit = (splat(n, "int64", 1) for n in (0, extent))
+    zero, limit = (term(n, "int64") for n in (0, extent))
 
     def index_at(position: Any) -> Any:
         return e.let(e.memory(indices.base).load(indices.at(position)).astype("int64"))
@@ -110,7 +110,8 @@ def emit_gather(e: Emitter, kernel: Kernel, tensor: Gather) -> None:
         # Checked beforehand, on one thread: an error must not be raised inside the pool.
         with e.loop(count) as position:
             index = index_at(position)
-            message = f"an index is out of range for an axis of {extent} entries; check the indices passed in"
+            axis = f"an axis of {extent} entries" if is_static(extent) else "its axis"
+            message = f"an index is out of range for {axis}; check the indices passed in"
             e.emit(compat.check(tir.all(index >= zero, index < limit), message))
     bounded: Callable[[Any], Any] = {
         "fast": lambda index: index,

@@ -17,6 +17,7 @@ import numpy as np
 
 from relayx.backends.cpu import functions
 from relayx.backends.cpu.emitter import Emitter, Memory, splat, spread, vector_type
+from relayx.backends.cpu.extents import Size, ceil_div, estimate, is_static
 from relayx.backends.cpu.fusion import Kernel
 from relayx.backends.cpu.kernels.maps import Epilogue, read
 from relayx.backends.cpu.tensors import Map, Reduce
@@ -32,9 +33,10 @@ _LONGEST_KEPT = 1 << 14
 class Accumulator:
     """How a kind of reduction starts and goes on."""
 
-    def __init__(self, e: Emitter, kind: str, dtype: str, terms: int = 1) -> None:
+    def __init__(self, e: Emitter, kind: str, dtype: str, terms: Size = 1) -> None:
         self._e, self._kind, self._result = e, kind, dtype
-        self.dtype = "float64" if (kind, dtype) == ("sum", "float32") and terms > _LONGEST_SUM else dtype
+        is_long = not is_static(terms) or terms > _LONGEST_SUM
+        self.dtype = "float64" if (kind, dtype) == ("sum", "float32") and is_long else dtype
 
     def start(self, lanes: int) -> Any:
         is_float = self.dtype.startswith("float")
@@ -57,31 +59,41 @@ def emit_across(e: Emitter, kernel: Kernel, tensor: Reduce) -> None:
     accumulator = Accumulator(e, tensor.kind, tensor.dtype, terms)
     epilogue, stride = Epilogue(e, kernel), view.stride(1) or 0
     width = e.machine.lanes * _ACCUMULATORS
-    blocks = -(-columns // width)
+    blocks = ceil_div(columns, width)
+
+    def reduce(row: Any, first: Any, count: int) -> None:
+        start = e.let(view.at(row, first))
+        with e.local(width, accumulator.dtype) as totals:
+            for at, lanes in e.vectors(count):
+                totals.store(at, accumulator.start(lanes))
+            with e.loop(terms) as term:
+                offset = e.let(start + position(view.axes[2], term))
+                for at, lanes in e.vectors(count):
+                    accumulator.add(totals, at, e.memory(view.base).load(offset + at * stride, lanes, stride), lanes)
+            for at, lanes in e.vectors(count):
+                epilogue(row, first + at, lanes, accumulator.result(totals.load(at, lanes), lanes))
+
     with e.loop(rows * blocks, work=view.size) as task:
         row, block = map(e.let, divide(task, blocks))
-        start = e.let(view.at(row, block * width))
-        for count in e.cases(block, blocks, width, columns - (blocks - 1) * width):
-            vectors = [(at, min(e.machine.lanes, count - at)) for at in range(0, count, e.machine.lanes)]
-            with e.local(width, accumulator.dtype) as totals:
-                for at, lanes in vectors:
-                    totals.store(at, accumulator.start(lanes))
-                with e.loop(terms) as term:
-                    offset = e.let(start + position(view.axes[2], term))
-                    for at, lanes in vectors:
-                        accumulator.add(
-                            totals, at, e.memory(view.base).load(offset + at * stride, lanes, stride), lanes
-                        )
-                for at, lanes in vectors:
-                    epilogue(row, block * width + at, lanes, accumulator.result(totals.load(at, lanes), lanes))
+        for piece in e.pieces(block, columns, width):
+            for first, count in [(0, piece)] if is_static(piece) else e.vectors(piece):
+                reduce(row, block * width + first, count)
 
 
 def emit_along(e: Emitter, kernel: Kernel) -> None:
+    with e.loop(kernel.size // kernel.columns, work=kernel.size * len(kernel.members)) as row:
+        emit_rows(e, kernel, row, 1)
+
+
+def emit_rows(e: Emitter, kernel: Kernel, first: Any, count: Any) -> None:
+    """Take `count` rows through a kernel that works along rows."""
     columns = kernel.columns or 1
-    with e.loop(kernel.size // columns, work=kernel.size * len(kernel.members)) as row, ExitStack() as stack:
-        costly = [item for item in kernel.members if isinstance(item, Map) and item.is_costly]
-        kept = [item for item in costly if item.size == kernel.size and columns <= _LONGEST_KEPT][:4]
-        _Row(e, kernel, row, {item: stack.enter_context(e.local(columns, item.dtype)) for item in kept}).emit()
+    costly = [item for item in kernel.members if isinstance(item, Map) and item.is_costly and item.size == kernel.size]
+    kept = costly[:4] if estimate(columns, 1) <= _LONGEST_KEPT else []
+    with ExitStack() as stack:
+        memories: dict[Tensor, Memory] = {item: stack.enter_context(e.local(columns, item.dtype)) for item in kept}
+        with e.loop(count) as row:
+            _Row(e, kernel, e.let(first + row), memories).emit()
 
 
 class _Row:
@@ -120,15 +132,15 @@ class _Row:
 
     def _reduce(self, tensor: Reduce, stack: ExitStack) -> Any:
         e, vector = self._e, self._e.machine.lanes
-        width = min(self._columns, vector * _ACCUMULATORS)
+        width = vector * _ACCUMULATORS
+        width = min(self._columns, width) if is_static(self._columns) else width
         accumulator = Accumulator(e, tensor.kind, tensor.dtype, self._columns // width)
         totals = stack.enter_context(e.local(vector * _ACCUMULATORS, accumulator.dtype))
         slots = range(0, width, vector)
         for at in slots:
             totals.store(at, accumulator.start(vector))
         for start, count in e.spans(self._columns, width):
-            for at in range(0, count, vector):
-                lanes = min(vector, count - at)
+            for at, lanes in e.vectors(count):
                 accumulator.add(totals, at, self._evaluator(start + at, lanes)(tensor.operands[0]), lanes)
         self._ready |= self._written
         totals.store(0, functools.reduce(accumulator.combine, [totals.load(at, vector) for at in slots]))

@@ -15,10 +15,11 @@ import itertools
 import math
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from relayx.backends.cpu.emitter import Emitter, splat
+from relayx.backends.cpu.extents import is_static, term
 from relayx.backends.cpu.fusion import Kernel
 from relayx.backends.cpu.kernels.maps import Epilogue
 from relayx.backends.cpu.kernels.reductions import Accumulator
@@ -64,6 +65,12 @@ def emit_depthwise(e: Emitter, kernel: Kernel, tensor: Convolution) -> None:
 
 
 def _emit(e: Emitter, kernel: Kernel, image: View, window: Window, steps: _Steps) -> None:
+    if not is_static(image.shape[-2]):
+        # Only the last axis is unrolled, so a dynamic one gets an axis of one pixel after it.
+        image = replace(image, axes=(*image.axes[:-1], (), image.axes[-1]))
+        window = Window(
+            *((*values, last) for values, last in zip(vars(window).values(), (1, 1, 1, 0, 0, 1), strict=True))
+        )
     *outer, length = window.output
     pixels = math.ceil(length / math.ceil(length / _MOST_PIXELS))
     runs = [(first, min(pixels, length - first)) for first in range(0, length, pixels)]
@@ -127,7 +134,7 @@ def _window_rows(e: Emitter, loops: ExitStack, image: View, window: Window, indi
         size, dilation, extent = window.size[axis], window.dilation[axis], image.shape[axis + 1]
         origin = e.let(tir.IntImm("int32", -window.before[axis]) + index * window.strides[axis])
         first = e.let(divide(tir.max(dilation - 1 - origin, 0), dilation)[0])
-        last = tir.min(divide(tir.max(extent + dilation - 1 - origin, 0), dilation)[0], size)
+        last = tir.min(divide(tir.max(term(extent) + dilation - 1 - origin, 0), dilation)[0], size)
         tap = first + loops.enter_context(e.loop(last - first))
         offset, number = (
             offset + (origin + tap * dilation) * (image.stride(axis + 1) or 0),

@@ -2,7 +2,7 @@
 
     for tile, vector of channels:  V = Bt d B                    # into scratch memory, with no padded copy
     for block of tiles, panel of output channels:
-      for position in a tile:  M[position] = V[position] @ U[position]   # gemm's register tiles
+      for position in a tile:  M[position] = V[position] @ U[position]   # in register tiles
       for tile:  y = At M A, then the epilogue
 
 F(4, 3) on both axes needs a quarter of the multiplications, but four times the weights, which come from main
@@ -21,9 +21,11 @@ from typing import Any
 import numpy as np
 
 from relayx.backends.cpu.emitter import Emitter, splat, spread, vector_type
+from relayx.backends.cpu.extents import Size, ceil_div, estimate, is_static, term
 from relayx.backends.cpu.fusion import Kernel
-from relayx.backends.cpu.kernels import gemm
+from relayx.backends.cpu.kernels import tiles
 from relayx.backends.cpu.kernels.maps import Epilogue
+from relayx.backends.cpu.kernels.tiles import Tiling
 from relayx.backends.cpu.machine import Machine
 from relayx.backends.cpu.tensors import Convolution
 from relayx.backends.cpu.views import Tensor, View, constant, divide, merged
@@ -72,8 +74,8 @@ class Plan:
     #: Output pixels of a tile, down and across.
     size: tuple[int, int]
     #: Tiles of an image, down and across.
-    grid: tuple[int, int]
-    tiling: gemm.Tiling
+    grid: tuple[Size, Size]
+    tiling: Tiling
 
     @property
     def positions(self) -> int:
@@ -89,25 +91,28 @@ def choose(machine: Machine, tensor: Convolution) -> Plan | None:
         return None
     if not (weights.is_constant and np.abs(weights.array()).max() < 1e30):
         return None
-    planes = image.shape[0] * math.prod(window.output[:-2])
     depth = inputs * math.prod(window.size[:-2])
 
-    def cycles(tiling: gemm.Tiling, positions: int) -> float:
-        compute, traffic = (
-            positions * depth * tiling.cycles(outputs),
-            positions * depth * outputs * 4 / _BANDWIDTH,
-        )
+    def cycles(rows: int, positions: int) -> float:
+        compute = positions * depth * Tiling.choose(machine, rows, outputs).cycles(outputs)
+        traffic = positions * depth * outputs * 4 / _BANDWIDTH
         return max(compute, traffic) + 0.2 * min(compute, traffic)
 
-    best, least = None, cycles(gemm.Tiling.choose(machine, tensor.size // outputs, outputs), 9)
+    # What is dynamic is taken to be a small batch, of images of a middling size.
+    *outer, height, width = estimate(image.shape[0], 1), *(estimate(extent, 32) for extent in window.output)
+    vectors = ceil_div(inputs, machine.lanes) + ceil_div(outputs, machine.lanes)
+    best, least = None, cycles(math.prod(outer) * height * width, 9)
     for size in itertools.product((2, 4), repeat=2):
-        down, across = (-(-extent // step) for extent, step in zip(window.output[-2:], size, strict=True))
-        plan = Plan((size[0], size[1]), (down, across), gemm.Tiling.choose(machine, planes * down * across, outputs))
-        vectors = -(-inputs // machine.lanes) + -(-outputs // machine.lanes)
-        cost = cycles(plan.tiling, plan.positions) + plan.tiling.rows * plan.positions * vectors * 6
-        if cost < least and 4 * plan.tiling.rows * plan.positions * (depth + _LINE) < 1 << 31:
-            best, least = plan, cost
-    return best
+        rows = math.prod(outer) * ceil_div(height, size[0]) * ceil_div(width, size[1])
+        positions = (size[0] + 2) * (size[1] + 2)
+        cost = cycles(rows, positions) + rows * positions * vectors * 6
+        if cost < least and 4 * rows * positions * (depth + _LINE) < 1 << 31:
+            best, least = size, cost
+    if best is None:
+        return None
+    down, across = map(ceil_div, window.output[-2:], best)
+    rows = image.shape[0] * math.prod(window.output[:-2]) * down * across
+    return Plan((best[0], best[1]), (down, across), Tiling.choose(machine, rows, outputs))
 
 
 def emit(e: Emitter, kernel: Kernel, tensor: Convolution, plan: Plan) -> None:
@@ -117,15 +122,15 @@ def emit(e: Emitter, kernel: Kernel, tensor: Convolution, plan: Plan) -> None:
     volume = image if is_3d else View(image.base, image.offset, (image.axes[0], (), *image.axes[1:]))
     taps, step, planes = (window.size[0], window.strides[0], window.output[0]) if is_3d else (1, 1, 1)
     before = window.before if is_3d else (0, *window.before)
-    batch, channels, tiles = image.shape[0], image.shape[-1], math.prod(plan.grid)
+    batch, channels, count = image.shape[0], image.shape[-1], math.prod(plan.grid)
 
     padded_planes = (planes - 1) * step + taps
     # One more cache line for each tile, so that the rows of a register tile fall into different sets.
     pitch = plan.positions * channels + _LINE
-    scratch = Tensor(batch * padded_planes * tiles * pitch, "float32", ())
+    scratch = Tensor(batch * padded_planes * count * pitch, "float32", ())
     _transform_image(e, volume, scratch, plan, padded_planes, before)
-    rows = merged([(batch, padded_planes * tiles * pitch), (planes, step * tiles * pitch), (tiles, pitch)])
-    depth = merged([(taps, tiles * pitch), (channels, 1)])
+    rows = merged([(batch, padded_planes * count * pitch), (planes, step * count * pitch), (count, pitch)])
+    depth = merged([(taps, count * pitch), (channels, 1)])
     _multiply(e, kernel, tensor, plan, View(scratch, 0, (((plan.positions, channels),), rows, depth)))
 
 
@@ -140,20 +145,22 @@ def _both_axes(
             yield i, j, value
 
 
-def _transform_image(e: Emitter, volume: View, scratch: Tensor, plan: Plan, planes: int, before: Sequence[int]) -> None:
+def _transform_image(
+    e: Emitter, volume: View, scratch: Tensor, plan: Plan, planes: Size, before: Sequence[int]
+) -> None:
     batch, *extents, channels = volume.shape
     down, across = plan.grid
     height, width = (size + 2 for size in plan.size)
     pitch = scratch.size // (batch * planes * down * across)
 
-    def line(axis: int, tile: Any, count: int, step: int, index: int) -> tuple[Any, Any]:
+    def line(axis: int, tile: Any, count: Size, step: int, index: int) -> tuple[Any, Any]:
         """The offset of one line of a tile, and whether it is inside the image (None if it always is)."""
         first, stride = index - before[axis], volume.stride(axis + 1) or 0
         at = tir.IntImm("int32", first) + tile * step
-        if first >= 0 and first + (count - 1) * step < extents[axis]:
+        if first >= 0 and is_static(count, extents[axis]) and first + (count - 1) * step < extents[axis]:
             return e.let(at * stride), None
-        inside = tir.Select(tir.all(at >= 0, at < extents[axis]), splat(-1, "int32", 1), splat(0, "int32", 1))
-        return e.let(tir.max(tir.min(at, extents[axis] - 1), 0) * stride), e.let(inside)
+        inside = tir.Select(tir.all(at >= 0, at < term(extents[axis])), splat(-1, "int32", 1), splat(0, "int32", 1))
+        return e.let(tir.max(tir.min(at, term(extents[axis]) - 1), 0) * stride), e.let(inside)
 
     with e.loop(batch * planes * down * across, work=scratch.size) as tile:
         rest, x = divide(tile, across)
@@ -190,7 +197,7 @@ def _transformed_weights(weights: View, plan: Plan) -> np.ndarray:
     both = np.kron(*map(_weight_transform, plan.size))
     taps = weights.array().reshape(-1, 9, inputs * outputs).transpose(1, 0, 2).reshape(9, -1).astype(np.float64)
     matrices = np.stack([(row @ taps).astype(np.float32) for row in both]).reshape(plan.positions, -1, outputs)
-    return gemm.pack(matrices, plan.tiling.width).transpose(1, 0, 2, 3)
+    return tiles.pack(matrices, plan.tiling.width).transpose(1, 0, 2, 3)
 
 
 def _multiply(e: Emitter, kernel: Kernel, tensor: Convolution, plan: Plan, left: View) -> None:
@@ -198,31 +205,22 @@ def _multiply(e: Emitter, kernel: Kernel, tensor: Convolution, plan: Plan, left:
     right = constant(_transformed_weights(tensor.operands[1], plan))
     outputs, panels, width = tensor.operands[1].shape[-1], right.shape[0], tiling.width
     tile_bytes = 4 * tiling.height * plan.positions * (depth + width)
-    most = min(max(e.machine.l2 * 5 // 8 // tile_bytes, 4), 12)
-    blocks = math.ceil(tiling.tiles / most)
-    block = math.ceil(tiling.tiles / blocks)
+    blocks = tiles.Blocks(tiling, min(max(e.machine.l2 * 5 // 8 // tile_bytes, 4), 12))
     pitch = plan.positions * width + _LINE
 
-    def first_tile(index: Any) -> Any:
-        return e.let(divide(index * tiling.tiles, blocks)[0])
-
-    with (
-        e.loop(blocks * panels, work=tensor.size * depth) as task,
-        e.local(block * tiling.height * pitch) as products,
-    ):
+    with e.loop(blocks.count * panels, work=tensor.size * depth) as task, e.local(blocks.most_rows * pitch) as products:
         index, panel = map(e.let, divide(task, panels))
-        begin, end = first_tile(index), first_tile(index + 1)
-        first_row, last_row = e.let(tiling.first_row(begin)), e.let(tiling.first_row(end))
+        begin, end, first_row, last_row = blocks.bounds(e, index)
         with e.loop(plan.positions) as position, e.loop(end - begin) as within:
             number, start = e.let(begin + within), e.let(right.at(panel, position))
-            first, prefetch = e.let(tiling.first_row(number)), gemm.Prefetch(within, tiling.tiles // blocks)
+            first, prefetch = e.let(tiling.first_row(number)), tiles.Prefetch(within, blocks.usual_tiles)
             for height in tiling.heights(e, number):
-                with gemm.Tile.open(e, height, tiling.vectors) as tile:
+                with tiles.Tile.open(e, height, tiling.vectors) as tile:
                     tile.fill(lambda *_: splat(0, "float32", lanes))
                     tile.add_product(left.select(position), first, e.memory(right.base), start, prefetch)
                     tile.spill(products, e.let((first - first_row) * pitch + position * width), pitch)
         with e.loop(last_row - first_row) as row:
-            for count in e.cases(panel, panels, width, outputs - (panels - 1) * width):
+            for count in e.pieces(panel, outputs, width):
                 for at, some in e.spans(count, lanes):
 
                     def product(position: int, at: Any = at, some: int = some) -> Any:
@@ -248,7 +246,7 @@ def _finish_tile(
     with e.local(height * width * lanes) as pixels:
         for i, j, value in _both_axes(e, _output_transform, height, width + 2, column):
             pixels.store((i * width + j) * lanes, value if bias is None else value + bias)
-        down = height if rows % height == 0 else tir.min(rows - top, tir.IntImm("int32", height))
-        across = width if columns % width == 0 else tir.min(columns - left, tir.IntImm("int32", width))
+        down = height if rows % height == 0 else tir.min(term(rows) - top, tir.IntImm("int32", height))
+        across = width if columns % width == 0 else tir.min(term(columns) - left, tir.IntImm("int32", width))
         with e.loop(down) as i, e.loop(across) as j:
             Epilogue(e, kernel)(corner + i * columns + j, channel, lanes, pixels.load((i * width + j) * lanes, lanes))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from relayx.backends.cpu import functions
+from relayx.backends.cpu.extents import broadcast_shapes, is_static
 from relayx.backends.cpu.functions import like, truth
 from relayx.backends.cpu.ops.table import ANY, FLOAT, NUMBER, is_known, lowers
 from relayx.backends.cpu.tensors import Product, elementwise, reshape
@@ -73,9 +74,10 @@ def _folded(x: View, y: View, change: Callable[[Product, np.ndarray], Product | 
     if not (isinstance(product, Product) and not product.is_shared and y.is_constant):
         return None
     order = x.memory_order()
-    if np.broadcast_shapes(x.shape, y.shape) != x.shape or not x.transpose(order).is_whole:
+    if broadcast_shapes(x.shape, y.shape) != x.shape or not x.transpose(order).is_whole:
         return None
-    channels = product.operands[1].shape[-1]
+    if not is_static(channels := product.operands[1].shape[-1]):
+        return None
     table = y.broadcast(x.shape).transpose(order).reshape((x.size // channels, channels))
     if table is None or table.stride(0) != 0:
         return None

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from relayx.backends.cpu.extents import Size
 from relayx.backends.cpu.tensors import Window
 from relayx.graph.view import Node
 
@@ -25,6 +26,7 @@ def odd_layout(node: Node) -> str | None:
     return None
 
 
-def window(node: Node, size: Sequence[int], output: Sequence[int]) -> Window:
-    attrs = node.attrs
-    return Window(tuple(size), attrs["strides"], attrs["dilation"], attrs["padding"][: len(size)], tuple(output))
+def window(node: Node, size: Sequence[int], output: Sequence[Size]) -> Window:
+    attrs, rank = node.attrs, len(size)
+    before, after = attrs["padding"][:rank], attrs["padding"][rank:]
+    return Window(tuple(size), attrs["strides"], attrs["dilation"], before, after, tuple(output))

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from relayx.backends.cpu import functions
+from relayx.backends.cpu.emitter import lanes_of, spread
+from relayx.backends.cpu.extents import Size, is_static, require_static, shape_of, term
 from relayx.backends.cpu.ops.arithmetic import add, along, divide, multiply, subtract
 from relayx.backends.cpu.ops.table import NUMBER, lowers
 from relayx.backends.cpu.tensors import elementwise, reduce, reshape
@@ -15,8 +17,13 @@ from relayx.graph.view import Node
 
 
 def mean(x: View, axes: Sequence[int], correction: int = 0) -> View:
-    count = math.prod(x.shape[axis] for axis in axes) - correction
-    return divide(reduce("sum", x, axes), constant(count, "float32"))
+    return divided_by_count(reduce("sum", x, axes), math.prod(x.shape[axis] for axis in axes) - correction)
+
+
+def divided_by_count(x: View, count: Size) -> View:
+    if is_static(count):
+        return divide(x, constant(count, "float32"))
+    return elementwise(lambda _, a: a / spread(term(count).astype("float32"), lanes_of(a)), x)
 
 
 def _square(x: View) -> View:
@@ -33,19 +40,19 @@ def _axes(axes: int | Sequence[int], x: View) -> list[int]:
 
 @lowers("sum", "max", "min", "prod", dtypes=(*NUMBER, "float64"))
 def _reduce(node: Node, x: View) -> View:
-    return reshape(reduce(node.op, x, node.attrs["axis"]), node.shape)
+    return reshape(reduce(node.op, x, node.attrs["axis"]), shape_of(node))
 
 
 @lowers("mean")
 def _mean(node: Node, x: View) -> View:
-    return reshape(mean(x, node.attrs["axis"]), node.shape)
+    return reshape(mean(x, node.attrs["axis"]), shape_of(node))
 
 
 @lowers("variance", "std")
 def _variance(node: Node, x: View, centre: View | None = None) -> View:
     axes = node.attrs["axis"]
     result = mean(_square(subtract(x, centre or mean(x, axes))), axes, int(node.attrs.get("unbiased", 0)))
-    return reshape(elementwise(lambda _, a: tir.sqrt(a), result) if node.op == "std" else result, node.shape)
+    return reshape(elementwise(lambda _, a: tir.sqrt(a), result) if node.op == "std" else result, shape_of(node))
 
 
 @lowers("nn.softmax", "nn.log_softmax", unless=lambda node: None if node.shape else "its input is a scalar")
@@ -94,6 +101,7 @@ def _rms_norm(node: Node, x: View, weight: View) -> View:
 @lowers("nn.group_norm", "nn.instance_norm")
 def _group_norm(node: Node, x: View, gamma: View, beta: View) -> View:
     rank, channel = len(x.shape), node.attrs["channel_axis"] % len(x.shape)
+    require_static(x.shape[channel])
     groups = node.attrs.get("num_groups", x.shape[channel])
     grouped = reshape(x, [*x.shape[:channel], groups, x.shape[channel] // groups, *x.shape[channel + 1 :]])
     axes = [channel + 1, *(axis + (axis > channel) for axis in _axes(node.attrs["axes"], x))]

@@ -6,8 +6,10 @@ import math
 import numpy as np
 
 from relayx.backends.cpu import functions, tensors
+from relayx.backends.cpu.extents import is_static, require_static, shape_of
 from relayx.backends.cpu.ops import layouts
 from relayx.backends.cpu.ops.arithmetic import divide
+from relayx.backends.cpu.ops.normalisation import divided_by_count
 from relayx.backends.cpu.ops.table import lowers
 from relayx.backends.cpu.tensors import Pool, Window
 from relayx.backends.cpu.views import View, constant
@@ -28,14 +30,19 @@ def _odd_pool(node: Node) -> str | None:
 @lowers(*(f"nn.{name}" for name in _NAMES), unless=_odd_pool)
 def _pool(node: Node, x: View) -> View:
     attrs, order = node.attrs, layouts.order(node.attrs["layout"], "N", "C")
-    image, shape = tensors.dense_last(x.transpose(order)), [node.shape[axis] for axis in order]
+    image, shape = tensors.dense_last(x.transpose(order)), [shape_of(node)[axis] for axis in order]
+    require_static(shape[-1])
     rank = len(shape) - 2
     window = layouts.window(node, attrs["pool_size"] * (rank // len(attrs["pool_size"])), shape[1:-1])
     result = Pool(math.prod(shape), "float32", (image,), "max" if "max" in node.op else "sum", window).view(shape)
     if "avg" in node.op:
         counts = []
         for axis, extent in enumerate(image.shape[1:-1]):
-            before, after = (attrs["padding"][i] for i in (axis, axis + rank))
+            before, after = window.before[axis], window.after[axis]
+            if not attrs["ceil_mode"] and (attrs["count_include_pad"] or before == after == 0):
+                counts.append(np.array([window.size[axis]]))
+                continue
+            require_static(extent)
             low, high = (-before, extent + after) if attrs["count_include_pad"] else (0, extent)
             starts = np.arange(window.output[axis]) * window.strides[axis] - before
             taps = starts[:, None] + np.arange(window.size[axis]) * window.dilation[axis]
@@ -55,11 +62,16 @@ def _adaptive_pool(node: Node, x: View) -> View:
     """Each spatial axis is split into windows, by a view if they are even and by a gather if not."""
     kind = "max" if "max" in node.op else "sum"
     counts = np.ones([1] * len(x.shape), np.float32)
-    inner = []
+    inner, dynamic = [], 1
     spatial = sorted(layouts.order(node.attrs["layout"], "", ""))
     for done, original in enumerate(spatial):
-        axis, wanted = original + done, node.shape[original]
+        axis, wanted = original + done, shape_of(node)[original]
         extent = x.shape[axis]
+        inner.append(axis + 1)
+        if wanted == 1 and not is_static(extent):
+            x, dynamic = tensors.reshape(x, [*x.shape[:axis], 1, *x.shape[axis:]]), dynamic * extent
+            continue
+        require_static(extent, wanted)
         starts, stops = np.arange(wanted) * extent // wanted, -(np.arange(1, wanted + 1) * -extent // wanted)
         taps = starts[:, None] + np.arange((stops - starts).max())
         if extent % wanted == 0:
@@ -71,6 +83,7 @@ def _adaptive_pool(node: Node, x: View) -> View:
                 x = tensors.elementwise(functions.where, constant(inside), x, constant(0, "float32"), dtype="float32")
         sizes = (stops - starts)[: 1 if extent % wanted == 0 else None]
         counts = counts * sizes.reshape([-1] + [1] * (len(node.shape) - original - 1))
-        inner.append(axis + 1)
-    result = tensors.reshape(tensors.reduce(kind, x, inner), node.shape)
-    return result if kind == "max" else divide(result, constant(counts, "float32"))
+    result = tensors.reshape(tensors.reduce(kind, x, inner), shape_of(node))
+    if kind == "max":
+        return result
+    return divide(result if dynamic == 1 else divided_by_count(result, dynamic), constant(counts, "float32"))

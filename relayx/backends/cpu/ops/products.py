@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from relayx.backends.cpu import tensors
+from relayx.backends.cpu.extents import Size, Span, broadcast_shapes, require_equal, require_static, shape_of
 from relayx.backends.cpu.ops import layouts
 from relayx.backends.cpu.ops.table import lowers
 from relayx.backends.cpu.tensors import Convolution, Matmul, Window
@@ -27,21 +28,24 @@ def _matmul(node: Node, left: View, right: View) -> View:
         matrix(left, node.attrs["transpose_a"], True),
         matrix(right, node.attrs["transpose_b"], False),
     )
-    batch = np.broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    require_equal(left.shape[-1], right.shape[-2])
+    batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
     left, right = left.broadcast(batch + left.shape[-2:]), right.broadcast(batch + right.shape[-2:])
     if any(stride for axis in right.axes[:-2] for _, stride in axis):
         left, right = left.merge(len(batch), 1, 1), right.merge(len(batch), 1, 1)
     else:
         left, right = left.merge(0, len(batch) + 1, 1), replace(right, axes=((), *right.axes[-2:]))
-    if left.axes[2] and left.axes[2][-1][1] != 1 and left.shape[1] > 1:
+    if left.axes[2] and left.axes[2][-1][1] != 1 and left.shape[1] != 1:
         left = tensors.copy(left)
     if not right.is_constant and right.stride(2) is None:
         right = tensors.copy(right)
-    return Matmul(math.prod(node.shape), "float32", (left, right), None).view(node.shape)
+    shape = (*left.shape[:2], right.shape[2])
+    return tensors.reshape(Matmul(math.prod(shape), "float32", (left, right), None).view(shape), shape_of(node))
 
 
 def _convolve(node: Node, image: View, weights: View, window: Window) -> View:
     """`image` is channels-last, and `weights` is (*window, channels of a group, output channels)."""
+    require_static(image.shape[-1], *weights.shape)
     is_stem = image.shape[-1] <= _FEW_CHANNELS and weights.shape[-2] == image.shape[-1]
     if not (is_stem and all(len(axis) < 2 for axis in image.axes)):
         image = tensors.dense_last(image)
@@ -52,8 +56,8 @@ def _convolve(node: Node, image: View, weights: View, window: Window) -> View:
     return result.untranspose(layouts.order(node.attrs["out_layout"], "N", "C"))
 
 
-def _output_extents(node: Node) -> list[int]:
-    return [node.shape[axis] for axis in layouts.order(node.attrs["out_layout"], "", "")]
+def _output_extents(node: Node) -> list[Size]:
+    return [shape_of(node)[axis] for axis in layouts.order(node.attrs["out_layout"], "", "")]
 
 
 def _odd_convolution(node: Node) -> str | None:
@@ -64,6 +68,7 @@ def _odd_convolution(node: Node) -> str | None:
         return "its padding is negative"
     channels = node.inputs[0].shape[attrs["data_layout"].index("C")]
     inputs = node.inputs[1].shape[attrs["kernel_layout"].index("I")]
+    require_static(*shape_of(node.inputs[1]), shape_of(node.inputs[0])[attrs["data_layout"].index("C")])
     is_regular = inputs == channels if node.op.endswith("transpose") else inputs * attrs["groups"] == channels
     return None if is_regular or _is_relay_depthwise(node) else "its weights do not fit its groups"
 
@@ -99,6 +104,7 @@ def _transposed_convolution(node: Node, x: View, w: View) -> View:
     """The outputs at each phase of the stride are a plain convolution, with the taps that reach them."""
     attrs, groups, extents = node.attrs, node.attrs["groups"], _output_extents(node)
     image = tensors.dense_last(x.transpose(layouts.order(attrs["data_layout"], "N", "C")))
+    require_static(*extents, *image.shape[1:])
     weights = w.transpose(layouts.order(attrs["kernel_layout"], "", "IO"))
     *size, inputs, outputs = weights.shape
     rank = len(size)
@@ -117,21 +123,14 @@ def _transposed_convolution(node: Node, x: View, w: View) -> View:
             )
             taps = [tap for tap in reversed(range(size[axis])) if (shift - tap * dilation) % stride == 0]
             step = stride // math.gcd(stride, dilation)
-            place.append(range(first, extents[axis], stride))
+            place.append(Span.of(range(first, extents[axis], stride)))
             if taps:
-                part = tensors.sliced(part, axis, range(taps[0], -1, -step))
-                axes.append(
-                    (
-                        len(taps),
-                        1,
-                        step * dilation // stride,
-                        (taps[0] * dilation - shift) // stride,
-                        len(place[-1]),
-                    )
-                )
+                part = tensors.sliced(part, axis, Span.of(range(taps[0], -1, -step)))
+                before = (taps[0] * dilation - shift) // stride
+                axes.append((len(taps), 1, step * dilation // stride, before, 0, place[-1].length))
         if len(axes) < rank:
             value = constant(0, "float32")
         else:
             value = _convolve(node, image, part, Window(*zip(*axes, strict=True))).transpose(to_channels_last)
-        pieces.append((value, [range(shape[0]), *place, range(shape[-1])]))
+        pieces.append((value, [Span(0, shape[0]), *place, Span(0, shape[-1])]))
     return tensors.assemble(shape, pieces, range(len(shape)), "float32").untranspose(to_channels_last)

@@ -3,6 +3,7 @@
 import numpy as np
 
 from relayx.backends.cpu import tensors
+from relayx.backends.cpu.extents import require_static, shape_of
 from relayx.backends.cpu.ops import layouts
 from relayx.backends.cpu.ops.arithmetic import along
 from relayx.backends.cpu.ops.table import lowers
@@ -14,6 +15,10 @@ _MODES = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")
 
 def _odd_resize(node: Node) -> str | None:
     attrs = node.attrs
+    if odd := layouts.odd_layout(node):
+        return odd
+    pairs = [(shape_of(node.inputs[0])[i], shape_of(node)[i]) for i in layouts.order(attrs["layout"], "", "")]
+    require_static(*(extent for pair in pairs for extent in pair))
     if attrs["coordinate_transformation_mode"] not in _MODES:
         return f"the mode {attrs['coordinate_transformation_mode']} is not supported"
     if attrs["method"] == "nearest_neighbor":
@@ -22,12 +27,12 @@ def _odd_resize(node: Node) -> str | None:
             "",
             "floor",
         )
-        is_multiple = all(new % old == 0 for new, old in zip(node.shape, node.inputs[0].shape, strict=True))
+        is_multiple = all(new % old == 0 for old, new in pairs)
         if not (is_plain and is_multiple):
             return "nearest resizing is supported only as repetition"
     elif attrs["method"] != "linear":
         return f"the method {attrs['method']} is not supported"
-    return layouts.odd_layout(node)
+    return None
 
 
 @lowers("image.resize2d", "image.resize3d", unless=_odd_resize)

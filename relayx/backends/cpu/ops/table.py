@@ -5,6 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from relayx.backends.cpu.extents import NotStatic, estimate, require_equal, shape_of
+from relayx.backends.cpu.tensors import placeholder
+from relayx.backends.cpu.views import leaves
 from relayx.graph.forms import Match
 from relayx.graph.view import Node
 
@@ -30,9 +33,20 @@ class Op:
         for tensor in (kind for item in (node, *node.inputs) for kind in item.type.tensors()):
             if tensor.dtype not in self.dtypes:
                 return f"{node.op} is not supported for {tensor.dtype}"
-            if not 0 < math.prod(tensor.shape or ()) < _MOST_ELEMENTS:
+            if not 0 < estimate(math.prod(shape_of(tensor)), 1) < _MOST_ELEMENTS:
                 return f"a tensor of shape {tensor.shape} is empty or too large"
-        return self.objection and self.objection(node)
+        try:
+            objection = self.objection and self.objection(node)
+            if not objection and not all(item.type.is_static for item in (node, *node.inputs)):
+                self._rehearse(node)
+        except NotStatic as error:
+            return str(error)
+        return objection
+
+    def _rehearse(self, node: Node) -> None:
+        """Whether an op can do with dynamic extents is found by lowering it."""
+        results = leaves(self.lower(node, *(placeholder(item.type) for item in node.inputs)))
+        require_equal([view.shape for view in results], [shape_of(kind) for kind in node.type.tensors()])
 
 
 OPS: dict[str, Op] = {}

@@ -1,0 +1,108 @@
+"""Attention as one kernel: a product, any work along its rows (scale, mask, softmax), and a product of those.
+
+    for head, block of rows:              # shared among threads
+      scores = queries[block] @ keys      # with their epilogue, into memory of the thread's own
+      weights = softmax(scores)
+      result[block] = weights @ values
+
+A block is a few register tiles tall, so its scores stay in the first two caches and are never all stored.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, cast
+
+from relayx.backends.cpu.emitter import Emitter
+from relayx.backends.cpu.extents import Size, estimate
+from relayx.backends.cpu.fusion import Kernel
+from relayx.backends.cpu.kernels.gemm import TiledProduct
+from relayx.backends.cpu.kernels.reductions import emit_rows
+from relayx.backends.cpu.kernels.tiles import Blocks, Tiling
+from relayx.backends.cpu.tensors import Matmul
+from relayx.backends.cpu.views import Tensor, View, divide
+
+_TILES = 4
+
+
+@dataclass(frozen=True)
+class Attention:
+    scores: Kernel
+    weights: Kernel
+    result: Kernel
+
+    @property
+    def size(self) -> Size:
+        return self.scores.size
+
+
+def join(kernels: Sequence[Kernel], results: Sequence[Tensor]) -> list[Kernel | Attention]:
+    """The kernels, with each three that form an attention as one, where the last of them stood."""
+    home = {tensor: kernel for kernel in kernels for tensor in kernel.stored}
+    readers: dict[Kernel, list[tuple[Kernel | None, View | None]]] = {kernel: [] for kernel in kernels}
+    for kernel in kernels:
+        for view in (view for member in kernel.members for view in member.operands):
+            if home.get(view.base, kernel) is not kernel:
+                readers[home[view.base]].append((kernel, view))
+    for tensor in results:
+        readers[home[tensor]].append((None, None))
+
+    def only_reader(kernel: Kernel) -> Kernel | None:
+        """The one kernel that reads what this one stores, and reads it all, in order."""
+        reader = readers[kernel][0][0]
+        fits = all(by is reader and view and view.is_whole and view.size == kernel.size for by, view in readers[kernel])
+        return reader if fits else None
+
+    steps: dict[Kernel, Kernel | Attention] = {kernel: kernel for kernel in kernels}
+    for scores in kernels:
+        if steps.get(scores) is not scores or not _is_product_of_data(scores):
+            continue
+        weights = only_reader(scores)
+        if not weights or weights.anchor or (weights.size, weights.columns) != (scores.size, scores.columns):
+            continue
+        result = only_reader(weights)
+        if weights in steps and result and _is_product_of_data(result) and len(readers[weights]) == 1:
+            left, shape = _operands(result)[0], (*_operands(scores)[0].shape[:2], scores.columns)
+            if readers[weights][0][1] is left and left.shape == shape:
+                steps[result] = Attention(scores, weights, result)
+                del steps[scores], steps[weights]
+    return list(steps.values())
+
+
+def _operands(kernel: Kernel) -> tuple[View, ...]:
+    return cast(Matmul, kernel.anchor).operands
+
+
+def _is_product_of_data(kernel: Kernel) -> bool:
+    """Weights are large, and would be read again for every block."""
+    return isinstance(kernel.anchor, Matmul) and not _operands(kernel)[1].is_constant
+
+
+def _product(e: Emitter, kernel: Kernel, tiling: Tiling) -> TiledProduct:
+    left, right = _operands(kernel)
+    return TiledProduct(e, kernel, left, right, cast(Matmul, kernel.anchor).bias, tiling)
+
+
+def emit(e: Emitter, attention: Attention) -> None:
+    first, second = attention.scores, attention.result
+    (batch, rows, depth), length = _operands(first)[0].shape, _operands(first)[1].shape[2]
+
+    def cycles(tiling: Tiling) -> float:
+        return estimate(depth) * tiling.cycles(length) + estimate(length) * tiling.cycles(second.columns)
+
+    tiling = min(Tiling.options(e.machine, rows), key=cycles)
+    blocks = Blocks(tiling, _TILES)
+    scores, result = _product(e, first, tiling), _product(e, second, tiling)
+    with e.loop(batch * blocks.count, work=attention.size * depth) as task, ExitStack() as parts:
+        item, block = map(e.let, divide(task, blocks.count))
+        begin, end, first_row, last_row = blocks.bounds(e, block)
+        row: Any = e.let(item * rows + first_row)
+        for tensor in sorted(first.stored | attention.weights.stored, key=lambda tensor: tensor.order):
+            parts.enter_context(e.part(tensor, e.let(row * length), blocks.most_rows * length))
+        for product in (scores, result):
+            with e.loop(product.panels) as panel, e.loop(end - begin) as within:
+                product.emit_tile(item, panel, e.let(begin + within))
+            if product is scores:
+                emit_rows(e, attention.weights, row, last_row - first_row)

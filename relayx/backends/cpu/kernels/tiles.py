@@ -1,0 +1,205 @@
+"""Register tiles: the innermost loop of every product, and how a product's rows are cut up for it.
+
+    for depth: tile += broadcast(left) * panel
+
+A tile fills the vector registers but for one row of the panel and one broadcast. The left operand is read
+one value at a time, so it needs no packing whatever its strides. Weights come from main memory on every
+run, so each tile prefetches its share of the next panel.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from relayx.backends.cpu.emitter import Emitter, Memory
+from relayx.backends.cpu.extents import Size, ceil_div, estimate, is_static, term
+from relayx.backends.cpu.machine import Machine
+from relayx.backends.cpu.views import View, position
+from relayx.compat import tir
+
+_LINE = 16
+_UNROLL = 4
+#: More rows than this would run out of address registers.
+_MOST_ROWS = 12
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Rows are cut into tiles of which the first `tall` have `height` rows, and the others one fewer.
+
+    If the number of rows is dynamic, all tiles are tall. The last repeats the last row, and stores it once.
+    """
+
+    rows: Size
+    height: int
+    vectors: int
+    lanes: int
+
+    @property
+    def tiles(self) -> Size:
+        return ceil_div(self.rows, self.height)
+
+    @property
+    def tall(self) -> Size:
+        return self.rows - self.tiles * (self.height - 1) if is_static(self.rows) else self.tiles
+
+    @property
+    def width(self) -> int:
+        return self.vectors * self.lanes
+
+    @property
+    def likely(self) -> Tiling:
+        """The same with a static number of rows, to base choices on."""
+        return replace(self, rows=_likely_rows(self.rows))
+
+    def first_row(self, tile: Any) -> Any:
+        if self.tall == self.tiles:
+            return tile * self.height
+        return tile * (self.height - 1) + (min(tile, self.tall) if isinstance(tile, int) else tir.min(tile, self.tall))
+
+    def heights(self, e: Emitter, tile: Any) -> Iterator[int]:
+        return e.cases(tile, self.tiles, self.height, self.height - 1, self.tall)
+
+    def cycles(self, columns: Size) -> float:
+        """For one step of depth, with two multiply-adds and two loads a cycle and a latency of four."""
+
+        def tile(height: int) -> float:
+            return max(height * self.vectors / 2, 4) + 0.08 * (height + self.vectors)
+
+        tiles = self.likely.tiles
+        tall = self.tall if is_static(self.rows) else tiles
+        return (tall * tile(self.height) + (tiles - tall) * tile(self.height - 1)) * ceil_div(
+            estimate(columns), self.width
+        )
+
+    @staticmethod
+    def options(machine: Machine, rows: Size) -> Iterator[Tiling]:
+        likely = _likely_rows(rows)
+        for vectors in range(1, 5 if likely > 2 else 9):
+            if most := min((machine.registers - 1 - vectors) // vectors, _MOST_ROWS):
+                yield Tiling(rows, ceil_div(likely, ceil_div(likely, most)), vectors, machine.lanes)
+
+    @staticmethod
+    def choose(machine: Machine, rows: Size, columns: Size) -> Tiling:
+        return min(Tiling.options(machine, rows), key=lambda tiling: tiling.cycles(columns))
+
+
+def _likely_rows(rows: Size) -> int:
+    """A multiple of the batch is taken at batch one. Anything else is taken for a sentence's length."""
+    return estimate(rows, 1) if is_static(rows) or estimate(rows, 1) >= 16 else 128
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Runs of at most `most` tiles, as even as can be."""
+
+    tiling: Tiling
+    most: int
+
+    @property
+    def count(self) -> Size:
+        return ceil_div(self.tiling.tiles, self.most)
+
+    @property
+    def most_rows(self) -> int:
+        tiles = ceil_div(self.tiling.tiles, self.count) if is_static(self.count) else self.most
+        return tiles * self.tiling.height
+
+    @property
+    def usual_tiles(self) -> int:
+        tiles = self.tiling.likely.tiles
+        return tiles // ceil_div(tiles, self.most)
+
+    def bounds(self, e: Emitter, index: Any) -> tuple[Any, Any, Any, Any]:
+        """The first tile of a block and of the next, then the first row of each."""
+        tiles, count = (term(size, "int64") for size in (self.tiling.tiles, self.count))
+        begin, end = (
+            e.let(tir.truncdiv(term(i).astype("int64") * tiles, count).astype("int32")) for i in (index, index + 1)
+        )
+        last = tir.min(self.tiling.first_row(end), term(self.tiling.rows))
+        return begin, end, e.let(self.tiling.first_row(begin)), e.let(last)
+
+
+def pack(weights: np.ndarray, width: int) -> np.ndarray:
+    """(batch, depth, columns) as (batch, panel, depth, width), padded with zeros."""
+    batch, depth, columns = weights.shape
+    padded = np.pad(weights, ((0, 0), (0, 0), (0, -columns % width))) if columns % width else weights
+    return padded.reshape(batch, depth, -1, width).transpose(0, 2, 1, 3)
+
+
+@dataclass(frozen=True)
+class Prefetch:
+    """`share` tiles fetch the next panel between them, and this one's `turn` says which part."""
+
+    turn: Any
+    share: int
+
+
+class Tile:
+    """Sums that stay in registers."""
+
+    def __init__(self, e: Emitter, sums: Memory, height: int, vectors: int) -> None:
+        self._e, self._sums, self._lanes = e, sums, e.machine.lanes
+        self.height, self.width = height, vectors * e.machine.lanes
+        #: The row and the first column of each register.
+        self.cells = [(row, column) for row in range(height) for column in range(0, self.width, self._lanes)]
+
+    @staticmethod
+    @contextmanager
+    def open(e: Emitter, height: int, vectors: int) -> Iterator[Tile]:
+        with e.local(height * vectors * e.machine.lanes) as sums:
+            yield Tile(e, sums, height, vectors)
+
+    def __getitem__(self, cell: tuple[int, int]) -> Any:
+        return self._sums.load(cell[0] * self.width + cell[1], self._lanes)
+
+    def fill(self, value: Callable[[int, int], Any]) -> None:
+        for row, column in self.cells:
+            self._sums.store(row * self.width + column, value(row, column))
+
+    def spill(self, memory: Memory, start: Any, pitch: int) -> None:
+        for row, column in self.cells:
+            memory.store(start + (row * pitch + column), self[row, column])
+
+    def add_product(self, left: View, first_row: Any, right: Memory, panel: Any, prefetch: Prefetch | None) -> None:
+        """`left` is (rows, depth), and `panel` an offset into `right`."""
+        e, width, lanes = self._e, self.width, self._lanes
+        rows, data = _row_offsets(e, left, first_row, self.height), e.memory(left.base)
+        *outer, (run, stride) = left.axes[1] or ((1, 0),)
+        with ExitStack() as loops:
+            offset: Any = 0
+            step: Any = 0
+            for extent, outer_stride in outer:
+                index = loops.enter_context(e.loop(extent))
+                offset, step = offset + index * outer_stride, step * extent + index
+            for start, count in e.spans(run, run if is_static(run) and run < 2 * _UNROLL else _UNROLL):
+                at, first = e.let(offset + start * stride), e.let(step * run + start)
+                if prefetch:
+                    pace = -(-width // prefetch.share)
+                    ahead = e.let(panel + left.shape[1] * (width + prefetch.turn * pace) + first * pace)
+                    for line in range(0, count * pace, _LINE):
+                        right.prefetch(ahead + line)
+                weights_at = e.let(panel + first * width)
+                for k in range(count):
+                    weights = {
+                        v: e.let(right.load(weights_at + (k * width + v), lanes)) for v in range(0, width, lanes)
+                    }
+                    for row, row_start in enumerate(rows):
+                        value = e.let(data.load(row_start + at + k * stride, lanes, 0))
+                        for column, weight in weights.items():
+                            self._sums.store(row * width + column, value * weight + self[row, column])
+
+
+def _row_offsets(e: Emitter, left: View, first: Any, height: int) -> list[Any]:
+    rows = left.shape[0]
+    if not is_static(rows):
+        return [e.let(left.at(tir.min(first + row, term(rows) - 1))) for row in range(height)]
+    if len(left.axes[0]) > 1:
+        return [e.let(left.at(first + row)) for row in range(height)]
+    start = e.let(left.at(first))
+    return [start + position(left.axes[0], row) for row in range(height)]

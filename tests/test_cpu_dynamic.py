@@ -1,0 +1,80 @@
+"""One build for any batch, length or image size. Only Relax names its dynamic extents."""
+
+import numpy as np
+import pytest
+from ir import assert_close, relax_only
+from oracle import Onnx, reference
+
+import relayx
+
+pytestmark = relax_only
+
+
+def dense(g, x, inputs, outputs):
+    return g.Add(g.MatMul(x, g.random(inputs, outputs) / inputs**0.5), g.random(outputs))
+
+
+def test_a_transformer_block_at_any_batch_and_length(machine):
+    g = Onnx(machine)
+    x, mask = g.dynamic("batch", "length", 40), g.dynamic("batch", 1, 1, "length")
+
+    def heads(order):
+        return g.Transpose(g.Reshape(dense(g, x, 40, 40), np.array([0, 0, 2, 20])), perm=order)
+
+    scores = g.Softmax(g.Add(g.Div(g.MatMul(heads([0, 2, 1, 3]), heads([0, 2, 3, 1])), 20**0.5), mask))
+    mixed = g.Reshape(g.Transpose(g.MatMul(scores, heads([0, 2, 1, 3])), perm=[0, 2, 1, 3]), np.array([0, 0, 40]))
+    y = g.LayerNormalization(g.Add(dense(g, mixed, 40, 40), x), g.random(40), g.random(40))
+    y = g.Tanh(dense(g, y, 40, 1100))
+    sizes = [{"batch": b, "length": n} for b, n in [(1, 1), (3, 5), (1, 16), (2, 47), (1, 128), (1, 301)]]
+    found = g.check(y, g.ReduceMean(y, np.array([1])), g.Gather(y, np.array(0), axis=1), sizes=sizes)
+    assert found[:4] == ["matmul", "attention", "matmul", "rows"]
+
+
+def test_convolutions_at_any_batch_and_image_size(machine):
+    g = Onnx(machine)
+    x = g.Relu(g.Conv(g.dynamic("n", 3, "h", "w"), g.random(50, 3, 3, 5), strides=[2, 1], pads=[1, 2, 0, 1]))
+    x = g.MaxPool(x, kernel_shape=[3, 3], strides=[1, 2], pads=[1] * 4)
+    y = g.Add(g.Conv(x, g.random(50, 50, 3, 3) / 20, g.random(50), pads=[1] * 4), x)
+    y = g.AveragePool(g.Conv(y, g.random(50, 1, 3, 3), group=50, pads=[1] * 4), kernel_shape=[2, 1])
+    z = dense(g, g.Flatten(g.GlobalAveragePool(g.Conv(y, g.random(18, 25, 1, 1), group=2))), 18, 7)
+    sizes = [{"n": n, "h": h, "w": w} for n, h, w in [(1, 4, 2), (3, 9, 14), (2, 40, 61)]]
+    assert {"convolution", "pool", "winograd", "depthwise", "reduce", "matmul"} <= set(g.check(y, z, sizes=sizes))
+
+
+def test_movement_and_reductions_along_dynamic_axes(machine):
+    g = Onnx(machine)
+    x, past = g.dynamic("n", 6, "t"), g.dynamic("n", 6, "p")
+    joined = g.Concat(past, g.Exp(x), axis=2)
+    outputs = [joined, g.Softmax(joined), g.Softmax(x, axis=0), g.Transpose(x, perm=[2, 0, 1])]
+    outputs += [g.ReduceSum(x, np.array(axes)) for axes in ([0], [1], [0, 2])]
+    outputs += [
+        g.Slice(x, *(np.array([n]) for n in bounds)) for bounds in [(-1, 99999, 2, 1), (1, 4, 1, 2), (1, 50, 2, 3)]
+    ]
+    outputs += [
+        g.Pad(x, np.array([1, 0, 2, 0, 1, 1])),
+        g.Tile(x, np.array([2, 1, 3])),
+        *g.Split(x, axis=1, num_outputs=2, count=2),
+    ]
+    outputs += [g.MatMul(g.Transpose(x, perm=[0, 2, 1]), past), g.MatMul(x, g.Transpose(x, perm=[0, 2, 1]))]
+    g.check(*outputs, sizes=[{"n": n, "t": t, "p": p} for n, t, p in [(1, 2, 1), (2, 8, 33), (5, 2100, 7)]])
+
+
+def test_empty_and_oversized_inputs():
+    g = Onnx()
+    x = g.dynamic("n", 8)
+    source = g.model(g.Relu(dense(g, x, 8, 5000)), g.ReduceSum(g.MatMul(x, g.Transpose(x))))
+    model = relayx.compile(source)
+    assert_close(model(**g.feed_for(n=0)), [np.zeros((0, 5000), "float32"), np.zeros((1, 1), "float32")])
+    with pytest.raises(relayx.Error, match="pass smaller inputs"):
+        model(**g.feed_for(n=40_000))
+    assert_close(model(**g.feed), reference(source, g.feed))
+
+
+def test_an_op_that_needs_a_static_axis_is_left_to_tvm():
+    g = Onnx()
+    x = g.dynamic("n", 2, "t")
+    source = g.model(g.Relu(g.AveragePool(x, kernel_shape=[3], pads=[1, 1])))
+    model = relayx.compile(source)
+    assert "it works along an axis whose extent is dynamic" in {item.detail for item in relayx.refusals(model.module)}
+    feed = g.feed_for(n=2, t=9)
+    assert_close(model(**feed), reference(source, feed))
