@@ -114,7 +114,7 @@ def test_bad_inputs(inputs, message):
     [
         (b"", "is empty"),
         (layer().SerializeToString()[:60], "truncated"),
-        (b"plain words", "not an ONNX model"),
+        (b"plain words", "not an ONNX, PyTorch, TFLite or Relay model"),
         (b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 9\n", "git lfs pull"),
         (b"\n<!DOCTYPE html><html></html>", "web page"),
         (b"PK\x03\x04....", "PyTorch"),

@@ -1,35 +1,61 @@
-"""From a model file to an `IRModule`."""
+"""From a model to an `IRModule`. The PyTorch and TFLite front ends are imported when first needed."""
 
 import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
 
 import tvm
 from onnx import ModelProto
 
 from relayx.errors import Error
+from relayx.frontends.formats import Format, format_of
 from relayx.frontends.inputs import Inputs, fix_shapes, module_signature
-from relayx.frontends.module_json import from_json, is_module_json
+from relayx.frontends.module_json import from_json
 from relayx.frontends.onnx import from_onnx
 
 __all__ = ["load"]
 
 
-def load(source: str | os.PathLike[str] | ModelProto | tvm.IRModule, inputs: Inputs = None) -> tvm.IRModule:
+def load(source: Any, inputs: Inputs = None) -> tvm.IRModule:
     """Import a model with its weights bound: as Relay where TVM has it, else as Relax.
 
-    `source` is the path of an ONNX file or of a module in TVM's JSON, an `onnx.ModelProto`, or an
-    `IRModule`, which is returned as it is.
+    `source` is an `onnx.ModelProto`; a PyTorch module, function or `ExportedProgram`; an `IRModule`, which is
+    returned as it is; or the path of a file of ONNX, PyTorch, TFLite, Relay text or TVM's JSON, whatever its suffix.
     `inputs` fixes named dimensions: it maps input names to shapes or example arrays, or
     is a tuple of examples in input order. What cannot be imported faithfully raises `relayx.Error`.
     """
-    if isinstance(source, str | os.PathLike) and is_module_json(source):
-        source = from_json(source)
-    if isinstance(source, tvm.IRModule):
-        if inputs is not None:
-            fix_shapes(module_signature(source), inputs)
-        return source
-    if isinstance(source, str | os.PathLike | ModelProto):
-        return from_onnx(source, inputs)
-    raise Error(
-        f"cannot load a {type(source).__name__}: pass the path of an ONNX file, an onnx.ModelProto "
-        "or an IRModule (export other frameworks' models to ONNX first)"
-    )
+    kind: Format | None
+    if isinstance(source, str | os.PathLike):
+        source = Path(os.fsdecode(source))
+        kind = format_of(source)
+    else:
+        kind = "onnx" if isinstance(source, ModelProto) else "pytorch" if _is_from_torch(source) else None
+    match kind:
+        case "onnx":
+            return from_onnx(source, inputs)
+        case "pytorch":
+            from relayx.frontends.pytorch import from_pytorch
+
+            return from_pytorch(source, inputs)
+        case "tflite":
+            from relayx.frontends.tflite import from_tflite
+
+            return from_tflite(source, inputs)
+        case "json":
+            source = from_json(source)
+    if not isinstance(source, tvm.IRModule):
+        raise Error(
+            f"cannot load a {type(source).__name__}: pass the path of a model's file, an onnx.ModelProto, "
+            "a PyTorch module or an IRModule"
+        )
+    if inputs is not None:
+        fix_shapes(module_signature(source), inputs)
+    return source
+
+
+def _is_from_torch(source: Any, depth: int = 2) -> bool:
+    """A checkpoint counts too: a dict of tensors, or of such dicts."""
+    if isinstance(source, Mapping):
+        return depth > 0 and any(_is_from_torch(value, depth - 1) for value in source.values())
+    return any(str(base.__module__).partition(".")[0] == "torch" for base in type(source).__mro__)

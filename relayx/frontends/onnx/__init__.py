@@ -7,6 +7,8 @@ TVM's converters are known to be right. So a gap is mended once, for both genera
 """
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import onnx
@@ -28,8 +30,7 @@ def from_onnx(source: str | os.PathLike[str] | onnx.ModelProto, inputs: Inputs) 
     else:
         model, path = read_model(Path(source)), Path(source)
     try:
-        # A context of our own keeps the caller's instruments and disabled passes out of the import.
-        with tvm.transform.PassContext(), _new_importer().active() as importer:
+        with importing() as importer:
             return _import(importer, model, path, inputs)
     except Error:
         raise
@@ -50,6 +51,13 @@ def _import(importer: Importer, model: onnx.ModelProto, path: Path | None, input
     module = importer.module(list(params.values()), walk.main(model.graph, params))
     module["main"] = module["main"].with_attr("output_tensor_names", [o.name for o in model.graph.output])
     return module
+
+
+@contextmanager
+def importing() -> Iterator[Importer]:
+    """Let `emit` work. A context of our own keeps the caller's instruments and disabled passes out."""
+    with tvm.transform.PassContext(), _new_importer().active() as importer:
+        yield importer
 
 
 def _new_importer() -> Importer:

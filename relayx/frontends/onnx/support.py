@@ -1,7 +1,7 @@
 """Finds, before any work is done, everything in a model that cannot be imported."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 
 import onnx
 
@@ -54,8 +54,12 @@ def check_support(model: onnx.ModelProto) -> None:
                 called.add(key)
                 pending.append((functions[key].node, opset_of(functions[key], opset)))
     if unsupported:
-        listed = "; ".join(f"{op} ({_some(layers)})" for op, layers in unsupported.items())
-        raise Error(f"unsupported ONNX ops, to be left out of the export or replaced: {listed}")
+        raise Error(f"unsupported ONNX ops, to be left out of the export or replaced: {listing(unsupported)}")
+
+
+def listing(layers: Mapping[str, list[str]]) -> str:
+    """Each op, with the first few of its layers."""
+    return "; ".join(f"{op} ({_some(names)})" for op, names in layers.items())
 
 
 def _nested(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:

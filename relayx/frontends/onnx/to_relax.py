@@ -39,7 +39,9 @@ class RelaxImporter(Importer):
             if not all(x.is_static for x in inputs):
                 inputs = self._agreeing(op, inputs)
             operands = stock.onnx_input(map(_expr, inputs))
-            if op in _REPLACED:
+            if op == "Native":
+                result = attrs["build"](list(operands), self.builder)
+            elif op in _REPLACED:
                 result = _REPLACED[op](*inputs, **attrs)
             else:
                 converter = _CONVERTERS[op].get_converter(_STOCK[op])
@@ -168,6 +170,11 @@ def _resize(x: Value, size: list[int], method: str, coordinates: str) -> relax.E
 
 
 _REPLACED: dict[str, Callable[..., relax.Expr]] = {
+    "ConvNHWC": lambda x, weight, **attrs: relax.op.nn.conv2d(
+        x.expr, weight.expr, data_layout="NHWC", kernel_layout="HWIO", **attrs
+    ),
+    "MaxPoolNHWC": lambda x, **window: relax.op.nn.max_pool2d(x.expr, layout="NHWC", **window),
+    "AveragePoolNHWC": lambda x, **window: relax.op.nn.avg_pool2d(x.expr, layout="NHWC", **window),
     "Shape": lambda x: relax.op.shape_to_tensor(relax.ShapeExpr(x.shape)),
     "Cast": lambda x, dtype: relax.op.astype(x.expr, dtype),
     "Reshape": _reshape,

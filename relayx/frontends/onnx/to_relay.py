@@ -45,6 +45,8 @@ class RelayImporter(Importer):
         if op == "MatMul":
             a, b = inputs
             return _dense(a, self.transposed(b)) if b.rank == 2 else _batch_matmul(a, b)
+        if op == "ConvNHWC" and attrs["groups"] == inputs[0].shape[3] > 1:
+            inputs = [inputs[0], reshape(inputs[1], [*inputs[1].shape[:2], attrs["groups"], -1])]
         stand_ins = [replace(x, expr=relay.var("x", shape=x.shape, dtype=x.dtype)) for x in inputs]
         if op in _REPLACED:
             result = _REPLACED[op](*stand_ins, **attrs)
@@ -186,6 +188,21 @@ def _resize(x: Value, size: list[int], method: str, coordinates: str) -> relay.E
     )
 
 
+def _convolve_channels_last(x: Value, weight: Value, groups: int, **window: Any) -> relay.Expr:
+    """Depthwise weights are (height, width, channels, multiplier); any others are HWIO."""
+    is_depthwise = groups == x.shape[3] > 1
+    return relay.nn.conv2d(
+        x.expr,
+        weight.expr,
+        groups=groups,
+        channels=weight.shape[3] * (groups if is_depthwise else 1),
+        kernel_size=weight.shape[:2],
+        data_layout="NHWC",
+        kernel_layout="HWOI" if is_depthwise else "HWIO",
+        **window,
+    )
+
+
 def _erf(x: Value) -> relay.Expr:
     """Only the rational approximation, which is as good in float32, has a shape function."""
     return relay.erf(x.expr) if x.is_static or x.dtype != "float32" else relay.Call(tvm.ir.Op.get("fast_erf"), [x.expr])
@@ -193,6 +210,10 @@ def _erf(x: Value) -> relay.Expr:
 
 _REPLACED: dict[str, Callable[..., relay.Expr]] = {
     "Erf": _erf,
+    "Native": lambda *inputs, build: build([x.expr for x in inputs]),
+    "ConvNHWC": _convolve_channels_last,
+    "MaxPoolNHWC": lambda x, **window: relay.nn.max_pool2d(x.expr, layout="NHWC", **window),
+    "AveragePoolNHWC": lambda x, **window: relay.nn.avg_pool2d(x.expr, layout="NHWC", **window),
     "Shape": lambda x: relay.shape_of(x.expr, "int64"),
     "Cast": lambda x, dtype: relay.cast(x.expr, dtype),
     "Reshape": _reshape,

@@ -1,0 +1,77 @@
+"""Tells a file's format from its content, and says what a file is when it is no model."""
+
+import codecs
+import re
+from pathlib import Path
+from typing import Literal
+
+from relayx.errors import Error
+
+Format = Literal["onnx", "pytorch", "tflite", "json", "relay"]
+
+_HEAD = 1 << 16  # bytes; room for the comments before a pasted program
+_PYTORCH = (b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05")  # a zip archive, or a pickle
+_JSON = re.compile(r'\s*\{\s*"(root|root_index)"\s*:')
+_RELAY = re.compile(r"^\s*(#\[version\b|def\s+@|fn\s*[(\[]|free_var\s+%|type\s+\w+.*\{|%\w+\s*=|let\s+%)", re.MULTILINE)
+
+# Each is matched at the start of the bytes, or of the text without its leading white space.
+_BINARY_IMPOSTORS = {
+    rb"\x1f\x8b|BZh\d1AY|\xfd7zXZ|\x28\xb5\x2f\xfd": "compressed: unpack it",
+    rb".{257}ustar": "a tar archive: unpack it",
+    rb"\x89HDF": "an HDF5 file: convert the Keras model to TFLite or ONNX",
+    rb"\x93NUMPY": "a NumPy array, not a model: pass the model's file",
+    rb"GGUF": "a GGUF file, which holds weights but no graph: export the model to ONNX",
+    rb'.{4}\0{4}\{"': "a safetensors file, which holds weights but no graph: pass the model that they belong to",
+    rb".{4}ORTM": "in ONNX Runtime's own format: pass the ONNX file that it was made from",
+}
+_TEXT_IMPOSTORS = {
+    r"version https://git-lfs": "a Git LFS pointer, not the model: run `git lfs pull`",
+    r"<(!doctype|!--|\?xml|html|head|body|meta|script|title)": "an HTML web page, not the model: download the raw file",
+    r"(#.*\s+)*(from tvm\.script|@I\.ir_module|@R\.function)": (
+        "TVMScript, which is Python and is never run: pass the IRModule, or save it with tvm.ir.save_json"
+    ),
+    r'\{\s*"': "JSON, but not a module as tvm.ir.save_json writes it: pass the model's own file",
+}
+
+
+def format_of(path: Path) -> Format:
+    """ONNX has no mark of its own, so it is what remains."""
+    head = read(path, _HEAD)
+    if not head:
+        raise Error(f"{str(path)!r} is empty: download or export the model again")
+    if head[4:8] == b"TFL3":
+        return "tflite"
+    if head.startswith(_PYTORCH):
+        return "pytorch"
+    text = decode(head).lstrip()
+    if _JSON.match(text):
+        return "json"
+    found = [what for mark, what in _BINARY_IMPOSTORS.items() if re.match(mark, head, re.DOTALL)]
+    found += [what for mark, what in _TEXT_IMPOSTORS.items() if re.match(mark, text, re.IGNORECASE)]
+    if found:
+        raise Error(f"{str(path)!r} is {found[0]}")
+    is_text = not re.search(r"[\x00-\x08]", text)
+    return "relay" if is_text and _RELAY.search(text) else "onnx"
+
+
+def read(path: Path, count: int = -1) -> bytes:
+    """The start of a file, or all of it."""
+    name = repr(str(path))
+    try:
+        if path.is_dir():
+            raise Error(f"{name} is a directory: pass the model's file inside it")
+        if path.exists() and not path.is_file():
+            raise Error(f"{name} is not a regular file: pass the path of a model")
+        with path.open("rb") as file:
+            return file.read(count)
+    except FileNotFoundError:
+        raise Error(f"{name} does not exist: check the path") from None
+    except (OSError, ValueError) as error:
+        raise Error(f"cannot read {name}: {getattr(error, 'strerror', error)}") from None
+
+
+def decode(content: bytes) -> str:
+    """Text as editors and shells save it: UTF-8 or UTF-16, with any ends of line."""
+    is_wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    text = content.decode("utf-16" if is_wide else "utf-8-sig", "replace")
+    return text.replace("\r\n", "\n").replace("\r", "\n")

@@ -1,0 +1,84 @@
+"""The TFLite front end.
+
+An op that has a quantised form is replaced by a rule in `ops/`: TVM's converters round otherwise than LiteRT, or
+compute in floats. The rules emit the same plain ops as those for ONNX, so each serves both generations. The
+other ops go to TVM's own TFLite converters, one at a time (`stock`).
+"""
+
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+
+import tvm
+
+from relayx.errors import Error, summary
+from relayx.frontends.inputs import Input, Inputs, fix_shapes
+from relayx.frontends.onnx import importing
+from relayx.frontends.onnx.support import listing
+from relayx.frontends.onnx.tensors import check_size
+from relayx.frontends.onnx.values import Importer, Value
+from relayx.frontends.tflite import stock
+from relayx.frontends.tflite.file import Graph, Operator, read_graph
+from relayx.frontends.tflite.ops import RULES
+from relayx.frontends.tflite.tensors import Tensor
+
+
+def from_tflite(path: Path, inputs: Inputs) -> tvm.IRModule:
+    """The module that computes a TFLite model."""
+    graph = read_graph(path)
+    _check_support(graph)
+    with importing() as importer:
+        params = [importer.parameter(item) for item in _signature(graph, inputs)]
+        for index, value in zip(graph.inputs, params, strict=True):
+            graph.tensors[index].held = value
+        for operator in graph.operators:
+            _convert(importer, graph, operator)
+        outputs = [graph.tensors[index] for index in graph.outputs]
+        module = importer.module(params, [tensor.value for tensor in outputs])
+    module["main"] = module["main"].with_attr("output_tensor_names", [tensor.name for tensor in outputs])
+    return module
+
+
+def _check_support(graph: Graph) -> None:
+    unsupported = defaultdict(list)
+    for operator in graph.operators:
+        if operator.op not in RULES and operator.op not in stock.OPS:
+            unsupported[operator.op].append(operator.layer)
+    if unsupported:
+        raise Error(f"unsupported TFLite ops, to be left out of the model or replaced: {listing(unsupported)}")
+    for tensor in graph.tensors.values():
+        tensor.check()
+
+
+def _signature(graph: Graph, inputs: Inputs) -> list[Input]:
+    """As in LiteRT, a dimension that may be resized has the size in the file until it is."""
+    tensors = [graph.tensors[index] for index in graph.inputs]
+    if len({tensor.name for tensor in tensors}) < len(tensors):
+        raise Error("two of the model's inputs have one name: convert the model again")
+    fixed = fix_shapes([Input(tensor.name, tensor.signature, tensor.dtype) for tensor in tensors], inputs)
+    fixed = [replace(a, shape=b.shape) if None in (a.shape or ()) else a for a, b in zip(fixed, tensors, strict=True)]
+    for item in fixed:
+        check_size(item.shape or (), f"input {item.name!r}")
+    return fixed
+
+
+def _convert(importer: Importer, graph: Graph, operator: Operator) -> None:
+    importer.layer = operator.layer
+    inputs = [graph.tensors.get(index) for index in operator.inputs]
+    outputs = [graph.tensors[index] for index in operator.outputs]
+    try:
+        if stock.takes(operator.op, inputs) or operator.op not in RULES:
+            results = [stock.convert(graph, operator)]
+        else:
+            results = RULES[operator.op](inputs, outputs, operator.options)
+        _store(results, outputs)
+    except Exception as error:  # TVM's converters refuse with exceptions of any type
+        reason = error if isinstance(error, Error) else f"it cannot be imported ({summary(error)}): check the model"
+        raise Error(f"layer {operator.layer!r} ({operator.op}): {reason}") from error
+
+
+def _store(results: list[Value], outputs: list[Tensor]) -> None:
+    for value, tensor in zip(results, outputs, strict=True):
+        if value.dtype != tensor.dtype:
+            raise Error(f"it would yield {value.dtype} where the file has {tensor.dtype}: convert the model again")
+        tensor.held = value

@@ -1,0 +1,156 @@
+"""Reads a TFLite file's main graph into plain data. Weights stay views of the file's bytes."""
+
+import functools
+import math
+import re
+import struct
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from relayx.errors import Error
+from relayx.frontends import formats
+from relayx.frontends.onnx.support import MOST_NODES
+from relayx.frontends.onnx.tensors import ELEMENT_TYPES, check_size
+from relayx.frontends.onnx.values import constant
+from relayx.frontends.tflite.tensors import Tensor
+
+try:
+    import tflite
+except ImportError:
+    raise Error("reading TFLite needs the package `tflite`: pip install tflite") from None
+
+_EMPTY_TABLE = b"\4\0\4\0\4\0\0\0"  # a flatbuffer table, at offset 4, in which every field has its default
+_NOT_FIELDS = re.compile(r"^(_|Init$|GetRootAs)|(BufferHasIdentifier|AsNumpy|IsNone|Length)$")
+
+
+@dataclass(frozen=True)
+class Options:
+    """An op's options by their names in the schema. The set ones are those that differ from their default."""
+
+    values: dict[str, Any]
+    set: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Operator:
+    op: str
+    layer: str  # ops have no names, so each goes by its first output
+    inputs: list[int]  # -1 for one that is left out
+    outputs: list[int]
+    options: Options
+    native: Any
+
+
+@dataclass(frozen=True)
+class Graph:
+    tensors: dict[int, Tensor]
+    operators: list[Operator]
+    inputs: list[int]
+    outputs: list[int]
+    native: Any  # the model
+
+
+def read_graph(path: Path) -> Graph:
+    try:
+        return _graph(formats.read(path))
+    except (struct.error, ValueError, TypeError, IndexError, OverflowError, AttributeError):
+        raise Error(f"{str(path)!r} is a truncated or damaged TFLite model: download or convert it again") from None
+
+
+def _graph(content: bytes) -> Graph:
+    model = tflite.Model.GetRootAs(content, 0)
+    if model.SignatureDefsLength() > 1:
+        raise Error("the model has several signatures: convert each to a file of its own")
+    main = _item(model, "Subgraphs", 0)
+    if main.OperatorsLength() > MOST_NODES:
+        raise Error(f"the model has over {MOST_NODES:,} nodes: split it")
+    tensors: dict[int, Tensor] = {}
+
+    def used(owner: Any, field: str) -> list[int]:
+        indices = _vector(owner, field).tolist()
+        for index in indices:
+            if index not in tensors and (index != -1 or owner is main or field == "Outputs"):
+                tensors[index] = _tensor(content, model, _item(main, "Tensors", index), index)
+        return indices
+
+    operators = []
+    for native in map(main.Operators, range(main.OperatorsLength())):
+        inputs, outputs = used(native, "Inputs"), used(native, "Outputs")
+        op = _op_name(_item(model, "OperatorCodes", native.OpcodeIndex()))
+        layer = tensors[outputs[0]].name if outputs else op
+        operators.append(Operator(op, layer, inputs, outputs, _options(native), native))
+    if not main.OutputsLength():
+        raise ValueError("no outputs")
+    return Graph(tensors, operators, used(main, "Inputs"), used(main, "Outputs"), model)
+
+
+def _item(owner: Any, field: str, index: int) -> Any:
+    """The generated readers check no bounds."""
+    if not 0 <= index < getattr(owner, f"{field}Length")():
+        raise IndexError(field)
+    return getattr(owner, field)(index)
+
+
+def _vector(owner: Any, field: str) -> np.ndarray:
+    """The generated readers answer 0 for a vector that is absent."""
+    values = 0 if owner is None else getattr(owner, f"{field}AsNumpy")()
+    return np.empty(0, "int32") if isinstance(values, int) else values
+
+
+@functools.cache
+def _names(enumeration: type) -> dict[int, str]:
+    return {code: name for name, code in vars(enumeration).items() if name[0] != "_"}
+
+
+def _op_name(code: Any) -> str:
+    number = max(code.BuiltinCode(), code.DeprecatedBuiltinCode())
+    name = _names(tflite.BuiltinOperator).get(number, f"op {number}")
+    return f"custom op {(code.CustomCode() or b'').decode(errors='replace')!r}" if name == "CUSTOM" else name
+
+
+def _tensor(content: bytes, model: Any, native: Any, index: int) -> Tensor:
+    name = (native.Name() or b"").decode(errors="replace") or f"tensor{index}"
+    dtype = _names(tflite.TensorType).get(native.Type(), f"number {native.Type()}").lower()
+    shape = tuple(_vector(native, "Shape").tolist())
+    check_size(shape, f"tensor {name!r}")
+    sizes = _vector(native, "ShapeSignature").tolist() or shape
+    signature = tuple(None if open_ < 0 else size for open_, size in zip(sizes, shape, strict=True))
+    quantisation = native.Quantization()
+    oddities = {
+        "a state that lasts from call to call": native.IsVariable(),
+        "sparse storage": native.Sparsity() is not None,
+        "blockwise or custom quantisation": quantisation is not None and quantisation.DetailsType(),
+    }
+    scales, zeros = _vector(quantisation, "Scale"), _vector(quantisation, "ZeroPoint")
+    axis = quantisation.QuantizedDimension() if quantisation else 0
+    tensor = Tensor(name, dtype, shape, signature, scales, zeros, axis, next(filter(oddities.get, oddities), ""))
+    buffer = _item(model, "Buffers", native.Buffer())
+    is_outside = buffer.Offset() > 1  # models over 2 GiB keep their weights after the flatbuffer
+    data = np.frombuffer(content, "uint8", buffer.Size(), buffer.Offset()) if is_outside else _vector(buffer, "Data")
+    if (data.size or not math.prod(shape)) and dtype in ELEMENT_TYPES and not tensor.oddity:
+        tensor.held = constant(np.frombuffer(data, dtype, math.prod(shape)).reshape(shape))
+    return tensor
+
+
+def _options(operator: Any) -> Options:
+    table, code = operator.BuiltinOptions(), operator.BuiltinOptionsType()
+    kind = getattr(tflite, _names(tflite.BuiltinOptions).get(code, "NONE"), None)
+    if table is None or kind is None:
+        return Options({}, frozenset())
+    values, defaults = _fields(kind, table.Bytes, table.Pos), _fields(kind, _EMPTY_TABLE, 4)
+    return Options(values, frozenset(name for name in values if values[name] != defaults[name]))
+
+
+def _fields(kind: type, content: bytes, position: int) -> dict[str, Any]:
+    table = kind()
+    table.Init(content, position)
+    return {
+        re.sub("(?<=.)(?=[A-Z])", "_", field).lower(): (
+            _vector(table, field).tolist() if hasattr(kind, f"{field}AsNumpy") else getattr(table, field)()
+        )
+        for field in vars(kind)
+        if not _NOT_FIELDS.search(field)
+    }

@@ -1,0 +1,108 @@
+"""Slices and gathers. TFLite has no negative indices: one is an error, like any other out of range."""
+
+import math
+
+import numpy as np
+
+from relayx.frontends.onnx.ops import indexing
+from relayx.frontends.onnx.ops import toolkit as tk
+from relayx.frontends.onnx.values import Value, constant, emit
+from relayx.frontends.tflite.ops.registry import on_values, rule
+from relayx.frontends.tflite.tensors import Tensor
+
+
+def _kept(x: Value, axis: int, kept: range) -> Value:
+    if len(kept) < 2 or kept.step == 1:
+        return tk.narrow(x, axis, max(kept.start, 0), max(kept.start, 0) + len(kept))
+    if kept.step < 0:
+        return tk.take(x, np.array(kept), axis)
+    return emit("Slice", x, tk.pack([kept.start]), tk.pack([kept.stop]), axes=[axis], steps=[kept.step])
+
+
+@on_values("SLICE")
+def plain_slice(x: Value, begin: Value, size: Value) -> Value:
+    rows = zip(tk.integers(begin, "begin"), tk.integers(size, "size"), x.shape, strict=True)
+    for axis, (start, count, length) in enumerate(rows):
+        end = length if count == -1 else start + count
+        if not 0 <= start <= end <= length:
+            raise tk.invalid(f"it takes {start}:{end} of an axis of {length}")
+        x = tk.narrow(x, axis, start, end)
+    return x
+
+
+@on_values("STRIDED_SLICE")
+def strided_slice(
+    x: Value,
+    begin: Value,
+    end: Value,
+    strides: Value,
+    *,
+    begin_mask: int = 0,
+    end_mask: int = 0,
+    ellipsis_mask: int = 0,
+    new_axis_mask: int = 0,
+    shrink_axis_mask: int = 0,
+) -> Value:
+    """NumPy's indexing, with each item of the index told by one bit of the masks."""
+    rows = list(zip(tk.integers(begin, "begin"), tk.integers(end, "end"), tk.integers(strides, "strides"), strict=True))
+    named = sum(not (ellipsis_mask | new_axis_mask) >> position & 1 for position in range(len(rows)))
+    axis, shape = 0, list[int]()
+    for position, (start, stop, step) in enumerate(rows):
+        bit = 1 << position
+        if ellipsis_mask & bit:
+            shape += x.shape[axis : axis + x.rank - named]
+            axis += x.rank - named
+        elif new_axis_mask & bit:
+            shape.append(1)
+        elif shrink_axis_mask & bit:
+            index = range(x.shape[axis])[(0 if step > 0 else -1) if begin_mask & bit else start]
+            x, axis = tk.narrow(x, axis, index, index + 1), axis + 1
+        else:
+            kept = range(x.shape[axis])[None if begin_mask & bit else start : None if end_mask & bit else stop : step]
+            shape.append(len(kept))
+            x, axis = _kept(x, axis, kept), axis + 1
+    return tk.reshape(x, [*shape, *x.shape[axis:]])
+
+
+@on_values("REVERSE_V2")
+def reverse(x: Value, axes: Value) -> Value:
+    for axis in tk.axes_of(axes, x.rank):
+        x = tk.flip(x, axis)
+    return x
+
+
+@on_values("GATHER")
+def gather(x: Value, indices: Value, *, axis: int = 0, batch_dims: int = 0) -> Value:
+    axis, batch_dims = tk.axis_of(axis, x.rank), batch_dims + indices.rank * (batch_dims < 0)
+    if not batch_dims:
+        return tk.take(x, indices, axis)
+    batch, length = math.prod(x.shape[:batch_dims]), x.shape[axis]
+    between = math.prod(x.shape[batch_dims:axis])
+    starts = np.arange(batch * between).reshape(batch, between, 1) * length
+    offsets = tk.take(constant(np.arange(length)), tk.reshape(indices, [batch, 1, -1]), 0) + starts
+    rows = tk.take(tk.reshape(x, [batch * between * length, -1]), offsets, 0)
+    return tk.reshape(rows, [*x.shape[:axis], *indices.shape[batch_dims:], *x.shape[axis + 1 :]])
+
+
+@on_values("GATHER_ND")
+def gather_nd(x: Value, indices: Value) -> Value:
+    wide = indices.astype("int64")
+    return indexing.gather_nd(x, tk.where(wide < 0, 2**40, wide))
+
+
+@rule("EMBEDDING_LOOKUP")
+def embedding(indices: Tensor, table: Tensor, *, out: Tensor) -> Value:
+    rows = tk.take(table.value, indices.value, 0)
+    if table.dtype == out.dtype:
+        return rows
+    if table.dtype != "int8" or table.zeros.any():
+        raise tk.unsupported("a table that is not symmetric int8")
+    scales = constant(table.scales_along(0))
+    factors = tk.along(tk.take(scales, indices.value, 0), 0, rows.rank) if scales.rank else scales
+    return rows.astype("float32") * factors
+
+
+@on_values("ONE_HOT")
+def one_hot(indices: Value, depth: Value, on: Value, off: Value, *, axis: int = 0) -> Value:
+    values = tk.concat([tk.reshape(off, [1]), tk.reshape(on, [1])], 0)
+    return indexing.one_hot(indices, depth, values, axis=axis, opset=9)

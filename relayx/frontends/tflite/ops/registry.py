@@ -1,0 +1,57 @@
+"""The table of rules.
+
+A rule takes an op's inputs by position and its options by name. An option that is set, and that the rule does
+not name, is refused. A rule may also ask for `op`, and for `out`, its first output.
+"""
+
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from relayx.frontends.onnx.ops import toolkit as tk
+from relayx.frontends.onnx.values import Value
+from relayx.frontends.tflite.file import Options
+from relayx.frontends.tflite.tensors import Tensor
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+#: These repeat what the tensors' types and shapes say, or concern 16-bit quantisation.
+_REDUNDANT = frozenset(
+    """depth_multiplier values_count num out_type output_type in_data_type out_data_type
+    quantized_bias_type pot_scale_int16""".split()
+)
+
+
+@dataclass(frozen=True)
+class Rule:
+    op: str
+    function: Callable[..., Any]
+    takes_values: bool
+
+    def __call__(self, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor], options: Options) -> list[Value]:
+        names = inspect.signature(self.function).parameters
+        if unknown := options.set - _REDUNDANT - set(names):
+            raise tk.unsupported(f"its option {min(unknown)!r}")
+        offered = {**options.values, "op": self.op, "out": outputs[0]}
+        operands = [x.value if x and self.takes_values else x for x in inputs]
+        result = self.function(*operands, **{name: value for name, value in offered.items() if name in names})
+        return [result] if isinstance(result, Value) else list(result)
+
+
+RULES: dict[str, Rule] = {}
+
+
+def rule(ops: str, *, takes_values: bool = False) -> Callable[[Function], Function]:
+    """Register a function as the rule for the ops named, which are separated by white space."""
+
+    def register(function: Function) -> Function:
+        RULES.update((op, Rule(op, function, takes_values)) for op in ops.split())
+        return function
+
+    return register
+
+
+def on_values(ops: str) -> Callable[[Function], Function]:
+    """Register a rule that treats stored values alike, whatever their scale. It is given `Value`s."""
+    return rule(ops, takes_values=True)

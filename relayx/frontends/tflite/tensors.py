@@ -1,0 +1,81 @@
+"""A TFLite tensor: its values, and the scale and zero point that give them meaning."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from relayx.errors import Error
+from relayx.frontends.onnx.tensors import ELEMENT_TYPES
+from relayx.frontends.onnx.values import Value
+
+
+@dataclass(eq=False)
+class Tensor:
+    name: str
+    dtype: str
+    shape: tuple[int, ...]  # in the file, so before any input is resized
+    signature: tuple[int | None, ...]  # None where a dimension may be resized
+    scales: np.ndarray  # none, one, or one for each position along `axis`
+    zeros: np.ndarray
+    axis: int
+    oddity: str  # what about it cannot be imported
+    held: Value | None = None
+
+    def check(self) -> None:
+        oddity = self.oddity
+        if self.dtype not in ELEMENT_TYPES:
+            oddity = f"the type {self.dtype}"
+        elif self.dtype == "int16" and self.scales.any():
+            oddity = "16-bit quantisation"
+        if oddity:
+            raise Error(f"tensor {self.name!r} has {oddity}, which is not supported: convert the model without it")
+
+    @property
+    def value(self) -> Value:
+        if self.held is None:
+            raise Error(f"tensor {self.name!r} is used before any op yields it: convert the model again")
+        return self.held
+
+    @property
+    def is_quantised(self) -> bool:
+        return self.dtype in ("int8", "uint8")
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        return int(np.iinfo(self.dtype).min), int(np.iinfo(self.dtype).max)
+
+    @property
+    def scale(self) -> np.float32:
+        """A float32, so that arithmetic on it rounds where LiteRT's does."""
+        self._check_quantisation(1)
+        return self.scales[0]
+
+    @property
+    def zero(self) -> int:
+        self._check_quantisation(1)
+        return int(self.zeros[0])
+
+    def scales_along(self, axis: int) -> np.ndarray:
+        """One scale, or one for each position along that axis."""
+        self._check_quantisation(self.value.shape[axis] if axis == self.axis else 1)
+        return self.scales if len(self.scales) > 1 else self.scales.reshape(())
+
+    def centred(self, dtype: str = "int32") -> Value:
+        """The values less their zero point."""
+        self._check_quantisation(len(self.scales))
+        wide = self.value.astype(dtype)
+        return wide - self.spread(self.zeros) if self.zeros.any() else wide
+
+    def spread(self, parameters: np.ndarray) -> np.ndarray:
+        """The scales or the zero points, shaped to broadcast over the values."""
+        if len(parameters) == 1:
+            return parameters.reshape(())
+        self._check_quantisation(self.value.shape[self.axis])
+        return parameters.reshape([-1] + [1] * (self.value.rank - 1 - self.axis))
+
+    def _check_quantisation(self, channels: int) -> None:
+        is_usable = np.isfinite(self.scales).all() and (self.scales > 0).all() and (abs(self.zeros) < 256).all()
+        if not (is_usable and len(self.scales) and len(self.zeros)):
+            raise Error(f"tensor {self.name!r} has no valid scale and zero point: quantise the model again")
+        if {len(self.scales), len(self.zeros)} - {1, channels}:
+            raise Error(f"tensor {self.name!r} cannot have a scale for each channel here: quantise it per tensor")
