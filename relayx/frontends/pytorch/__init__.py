@@ -1,4 +1,10 @@
-"""The PyTorch front end."""
+"""The PyTorch front end.
+
+    source → torch.export → torch's decompositions → walk → ops → TVM's PyTorch converters
+
+torch itself removes mutation and restates rare ops in common ones. Each op that remains has a rule, which
+deals with the arguments that TVM's converters would ignore. So a gap is mended once, for both generations.
+"""
 
 import importlib
 import os
@@ -16,10 +22,11 @@ __all__ = ["from_pytorch"]
 
 def from_pytorch(source: Any, inputs: Inputs) -> tvm.IRModule:
     """The module that computes a PyTorch model, given as an object or as the path of a file."""
-    if isinstance(source, str | os.PathLike):
-        kind_of(Path(source))
+    kind = kind_of(Path(source)) if isinstance(source, str | os.PathLike) else None
     try:
         importlib.import_module("torch")
     except Exception as error:
         raise Error(f"a PyTorch model needs torch ({summary(error)}): install relayx[torch]") from None
-    raise Error("PyTorch models do not load yet: export the model to ONNX")
+    from relayx.frontends.pytorch import pipeline
+
+    return pipeline.load(source, kind, inputs)

@@ -1,0 +1,135 @@
+"""The conditions under which an exported graph is right: ranges of dimensions, guards and assertions."""
+
+import ast
+import functools
+import operator
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import sympy  # type: ignore[import-untyped]
+import torch
+
+from relayx.errors import Error
+from relayx.frontends.onnx.ops import toolkit as tk
+from relayx.frontends.onnx.values import Value
+from relayx.frontends.pytorch.ops.scalars import compute
+from relayx.frontends.pytorch.program import Program
+
+_OPERATORS: dict[type, Any] = {
+    ast.Add: operator.add,
+    ast.Sub: operator.sub,
+    ast.Mult: operator.mul,
+    ast.FloorDiv: operator.floordiv,
+    ast.Mod: operator.mod,
+    ast.Eq: operator.eq,
+    ast.NotEq: operator.ne,
+    ast.Lt: operator.lt,
+    ast.LtE: operator.le,
+    ast.Gt: operator.gt,
+    ast.GtE: operator.ge,
+    ast.And: operator.and_,
+    ast.Or: operator.or_,
+    ast.USub: operator.neg,
+    ast.Not: torch.sym_not,
+}
+
+
+class Guards:
+    """Conditions on known values are checked at load, and the others at each call."""
+
+    def __init__(self) -> None:
+        self.sizes: dict[Any, Any] = {}  # the extent that each of torch's symbols stands for
+        self._pending: list[Value] = []
+
+    def require(self, condition: Any, text: str) -> None:
+        if isinstance(condition, Value) and condition.array is None:
+            self._pending.append(tk.reshape(condition.astype("bool"), [1]))
+        elif not (condition.array if isinstance(condition, Value) else condition):
+            raise Error(f"the model was exported on the condition {text!r}: give other `inputs`, or export it again")
+
+    @contextmanager
+    def in_branch(self) -> Iterator[None]:
+        count = len(self._pending)
+        yield
+        if len(self._pending) > count:
+            raise tk.unsupported("an assertion inside a branch")
+
+    def enforce(self, result: Value) -> Value:
+        """The result, read through an index that is out of range unless all conditions hold."""
+        if not self._pending:
+            return result
+        index = 1 - functools.reduce(operator.and_, self._pending).astype("int64")
+        return tk.squeeze(tk.take(tk.unsqueeze(result, 0), index, 0), 0)
+
+    def bind(self, program: Program, examples: list[torch.Tensor], values: list[Value]) -> None:
+        """Tie the symbols in the shapes of torch's `examples` to the inputs, and require what torch assumed."""
+        seen: dict[Any, Any] = {}
+        for item, example, value in zip(program.inputs, examples, values, strict=True):
+            for axis, size in enumerate(example.shape):
+                expr = size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+                if expr not in seen or seen[expr] is not value.shape[axis]:
+                    self._bind(expr, tk.extent(value, axis), f"{item.name}.shape[{axis}]", program)
+                seen[expr] = value.shape[axis]
+        names = {
+            f"{spelling}.size()[{axis}]": tk.extent(value, axis)
+            for spelling, value in zip(program.spellings, values, strict=False)
+            for axis in range(value.rank if program.guards else 0)
+        }
+        for guard in program.guards:
+            self.require(_evaluate(ast.parse(guard, mode="eval").body, names), guard)
+
+    def size(self, size: int | torch.SymInt) -> int | None:
+        """One of torch's sizes, if it is known at load."""
+        if isinstance(size, int):
+            return size
+        expr = size.node.expr.xreplace({s: sympy.Integer(n) for s, n in self.sizes.items() if isinstance(n, int)})
+        return int(expr) if expr.is_Integer else None
+
+    def _bind(self, expr: Any, extent: Any, name: str, program: Program) -> None:
+        """An input's dimension is `factor * symbol + offset`."""
+        offset, term = expr.as_coeff_Add()
+        if term == 0:
+            return self.require(compute(operator.eq, extent, int(offset)), f"{name} == {offset}")
+        factor, symbol = term.as_coeff_Mul()
+        if not symbol.is_Symbol or not factor.is_Integer:
+            raise Error(f"{name} is exported as {expr}, which is not supported: export the model with a static shape")
+        shifted = compute(operator.sub, extent, int(offset)) if offset else extent
+        if factor != 1:
+            self.require(compute(operator.eq, compute(operator.mod, shifted, int(factor)), 0), f"{name} == {expr}")
+            shifted = compute(operator.floordiv, shifted, int(factor))
+        if symbol in self.sizes:
+            return self.require(compute(operator.eq, self.sizes[symbol], shifted), f"{name} == {expr}")
+        self.sizes[symbol] = shifted
+        if (bounds := program.exported.range_constraints.get(symbol)) is not None:
+            if bounds.lower > 2:  # torch reasons as if sizes were at least 2, but admits 0 and 1
+                self.require(
+                    compute(operator.ge, shifted, int(bounds.lower)), f"{name} >= {expr.subs(symbol, bounds.lower)}"
+                )
+            if bounds.upper.is_Integer:
+                self.require(
+                    compute(operator.le, shifted, int(bounds.upper)), f"{name} <= {expr.subs(symbol, bounds.upper)}"
+                )
+        return None
+
+
+def _evaluate(node: ast.expr, names: Mapping[str, Any]) -> Any:
+    """A guard's value. It may come from a file, so it is never run as Python."""
+    if (text := ast.unparse(node)) in names:
+        return names[text]
+    match node:
+        case ast.Constant(value=int(number)):
+            return number
+        case ast.BinOp(left, kind, right) | ast.Compare(left, [kind], [right]):
+            function, operands = _OPERATORS.get(type(kind)), [left, right]
+        case ast.BoolOp(logic, operands):
+            function = _OPERATORS[type(logic)]
+        case ast.UnaryOp(sign, operand) if type(sign) in _OPERATORS:
+            return compute(_OPERATORS[type(sign)], _evaluate(operand, names))
+        case ast.Call(callee, operands):
+            function = {"min": torch.sym_min, "max": torch.sym_max}.get(ast.unparse(callee).removeprefix("torch.sym_"))
+        case _:
+            function = None
+    if function is None:
+        raise Error(f"the model's guard on {text[:80]!r} is not supported: export it with static shapes")
+    return functools.reduce(functools.partial(compute, function), (_evaluate(x, names) for x in operands))

@@ -1,0 +1,18 @@
+"""Each supported ATen op, as a rule. Importing a family registers its rules."""
+
+from relayx.frontends.pytorch.ops import (  # noqa: F401
+    activations,
+    elementwise,
+    indexing,
+    normalisation,
+    pooling,
+    products,
+    recurrent,
+    reductions,
+    resampling,
+    scalars,
+    shapes,
+)
+from relayx.frontends.pytorch.ops.registry import RULES, name_of
+
+__all__ = ["RULES", "name_of"]

@@ -1,0 +1,57 @@
+"""Activations. The rarer ones reach the rules already decomposed by torch."""
+
+from typing import Any
+
+from relayx.frontends.onnx.ops import activations as shared
+from relayx.frontends.onnx.ops import toolkit as tk
+from relayx.frontends.onnx.values import Value, emit
+from relayx.frontends.pytorch.ops.elementwise import clamp
+from relayx.frontends.pytorch.ops.registry import arithmetic
+from relayx.frontends.pytorch.stock import convert
+
+
+@arithmetic("relu")
+def relu(x: Value) -> Value:
+    return convert("relu", x) if x.is_float else tk.maximum(x, 0)  # Relay takes uint8 for quantised
+
+
+@arithmetic("silu")
+def silu(x: Value) -> Value:
+    return convert("silu", x)
+
+
+@arithmetic("gelu")
+def gelu(x: Value, *, approximate: str) -> Value:
+    """Relay's converter ignores `approximate`."""
+    return convert("gelu", x) if approximate == "none" and x.is_static else shared.gelu(x, approximate=approximate)
+
+
+@arithmetic("leaky_relu")
+def leaky_relu(x: Value, slope: Any) -> Value:
+    if isinstance(slope, Value) or not x.is_static:
+        return shared.parametric_relu(x, x.like(slope))
+    return convert("leaky_relu", x, float(slope))
+
+
+@arithmetic("elu")
+def elu(x: Value, alpha: float, scale: float, input_scale: float) -> Value:
+    return tk.where(x > 0, x * scale, (emit("Exp", x * input_scale) - 1) * (alpha * scale))
+
+
+@arithmetic("softplus")
+def softplus(x: Value, beta: float, threshold: float) -> Value:
+    """Far below zero, 1 + exp(x) would round its own information away: a series takes over."""
+    scaled = x * beta
+    power = emit("Exp", scaled)
+    log1p = tk.where(
+        power < (1e-2 if x.dtype == "float32" else 1e-4),
+        power * (1 - power * (0.5 - power / 3)),
+        emit("Log", power + 1),
+    )
+    return tk.where(scaled > threshold, x, log1p / beta)
+
+
+@arithmetic("hardsigmoid hardswish")
+def hard_gate(x: Value, *, op: str) -> Value:
+    gate = clamp(x + 3, 0, 6) / 6
+    return x * gate if op == "hardswish" else gate

@@ -1,0 +1,139 @@
+"""Ops that read or write at indices. Every index passes through `take`, where it is checked."""
+
+import functools
+from typing import Any
+
+import numpy as np
+
+from relayx.frontends.onnx.ops import indexing as shared
+from relayx.frontends.onnx.ops import toolkit as tk
+from relayx.frontends.onnx.values import Value, constant
+from relayx.frontends.pytorch.ops.registry import cast, rule, widened
+from relayx.frontends.pytorch.ops.shapes import slice_axis
+
+_REDUCTIONS = {"sum": "add", "add": "add", "prod": "mul", "multiply": "mul", "amax": "max", "amin": "min"}
+
+
+def _integers(indices: Value) -> Value:
+    if indices.is_float:
+        raise tk.invalid(f"its indices are {indices.dtype}, not integers")
+    return indices
+
+
+def _not_negative(indices: Value) -> Value:
+    """Only subscripts count from the end. Elsewhere a negative index is out of range."""
+    return tk.where(_integers(indices) < 0, np.iinfo(indices.dtype).max, indices)
+
+
+@rule("embedding")
+def embedding(weight: Value, indices: Value, padding_idx: int, scale_grad_by_freq: bool, sparse: bool) -> Value:
+    """The last three concern gradients only."""
+    return tk.take(weight, _integers(indices), 0)
+
+
+@rule("index_select")
+def index_select(x: Value, dim: int, indices: Value) -> Value:
+    return tk.take(x, tk.reshape(_integers(indices), [-1]), dim)
+
+
+@rule("gather")
+def gather(x: Value, dim: int, indices: Value, *, sparse_grad: bool) -> Value:
+    return shared.gather_elements(x, _not_negative(indices), axis=dim)
+
+
+def _subscripts(indices: list[Value | None]) -> dict[int, Value]:
+    """The integer indices for each axis that has some. A mask stands for the places where it is true."""
+    expanded: list[Value | None] = []
+    for item in indices:
+        if item and item.dtype in ("bool", "uint8"):
+            if item.array is None:
+                raise tk.unsupported("a mask that is computed from data, so that the shape depends on its values,")
+            expanded += map(constant, np.nonzero(item.array))
+        else:
+            expanded.append(item and _integers(item))
+    return {axis: item for axis, item in enumerate(expanded) if item}
+
+
+@rule("index.Tensor _unsafe_index.Tensor")
+def index(x: Value, indices: list[Value | None]) -> Value:
+    """The indexed axes become one, which stays in place if they are neighbours and else comes first."""
+    chosen = _subscripts(indices)
+    axes, sizes = list(chosen), tk.extents(x)
+    if len(axes) == 1:
+        return shared.gather(x, chosen[axes[0]], axis=axes[0])
+    before = list(range(axes[0])) if axes[-1] - axes[0] < len(axes) else []
+    after = [axis for axis in range(x.rank) if axis not in before + axes]
+    merged = [*(sizes[a] for a in before), tk.product([sizes[a] for a in axes]), *(sizes[a] for a in after)]
+    parts = [
+        shared.gather(tk.positions(sizes[axis]) * tk.product([sizes[a] for a in axes if a > axis]), item)
+        for axis, item in chosen.items()
+    ]
+    return tk.take(tk.reshape(tk.transpose(x, before + axes + after), merged), sum(parts[1:], parts[0]), len(before))
+
+
+def _places(x: Value) -> Value:
+    """The position of each element in the flattened tensor."""
+    return tk.reshape(tk.positions(tk.product(tk.extents(x))), tk.extents(x))
+
+
+def _write(x: Value, places: Value, updates: Value, reduction: str = "none") -> Value:
+    flat, updates = (tk.reshape(widened(operand, x.dtype), [-1]) for operand in (x, updates))
+    result = shared.scatter_elements(flat, tk.reshape(places, [-1]), updates, reduction=reduction)
+    return cast(tk.reshape(result, tk.extents(x)), x.dtype)
+
+
+@rule("index_put _unsafe_index_put")
+def index_put(x: Value, indices: list[Value | None], values: Value, accumulate: bool) -> Value:
+    given = [(axis, item) for axis, item in enumerate(indices) if item]
+    if len(given) == 1 and given[0][1].dtype == "bool" and values.is_static and set(values.shape) <= {1}:
+        [(axis, mask)], value = given, tk.reshape(cast(values, x.dtype), [])
+        mask = tk.unsqueeze(mask, *range(mask.rank, x.rank - axis))
+        return tk.where(mask, x + value if accumulate else value, x)
+    places = index(_places(x), indices)
+    values = tk.reshape(values, tk.extents(values)[max(values.rank - places.rank, 0) :])
+    return _write(x, places, tk.broadcast_to(values, tk.extents(places)), "add" if accumulate else "none")
+
+
+@rule("scatter.src scatter.value scatter.reduce scatter.value_reduce scatter_add")
+def scatter(x: Value, dim: int, indices: Value, source: Any, *, reduce: str | None = None, op: str) -> Value:
+    reduce = "sum" if op == "scatter_add" else reduce
+    source = cast(source, x.dtype)
+    for axis in range(source.rank):
+        source = tk.narrow(source, axis, 0, tk.extent(indices, axis))
+    places = gather(_places(x), dim, indices, sparse_grad=False)
+    return _write(x, places, tk.broadcast_to(source, tk.extents(indices)), _REDUCTIONS[reduce] if reduce else "none")
+
+
+@rule("scatter_reduce.two")
+def scatter_reduce(x: Value, dim: int, indices: Value, source: Value, reduce: str, *, include_self: bool) -> Value:
+    put = functools.partial(scatter, dim=dim, indices=indices, op="scatter")
+    if not include_self:  # any of the values that meet in a place is neutral to their maximum
+        x = put(x, source={"sum": 0, "mean": 0, "prod": 1}.get(reduce, source))
+    if reduce != "mean":
+        return put(x, source=source, reduce=reduce)
+    if not x.is_float:
+        raise tk.unsupported("a mean of integers")
+    counts = put(tk.broadcast_to(x.like(int(include_self)), tk.extents(x)), source=1, reduce="sum")
+    return put(x, source=source, reduce="sum") / tk.maximum(counts, 1)
+
+
+@rule("slice_scatter")
+def slice_scatter(x: Value, source: Value, dim: int, start: Any, end: Any, step: int) -> Value:
+    """What an assignment to a slice becomes."""
+    source = cast(source, x.dtype)
+    if source.is_static and 0 in source.shape:
+        return x
+    if step == 1:
+        head = [slice_axis(x, dim, 0, start, 1)] if start else []
+        tail = [] if end is None or (isinstance(end, int) and end >= 2**62) else [slice_axis(x, dim, end, None, 1)]
+        return tk.concat([*head, source, *tail], dim)
+    [size] = tk.static([x.shape[dim]])
+    order = np.arange(size)
+    order[start:end:step] = size + np.arange(source.shape[dim])
+    return tk.take(tk.concat([x, source], dim), order, dim)
+
+
+@rule("select_scatter")
+def select_scatter(x: Value, source: Value, dim: int, position: int) -> Value:
+    [position] = tk.static([position])
+    return slice_scatter(x, tk.unsqueeze(source, dim), dim, position, position + 1 or None, 1)

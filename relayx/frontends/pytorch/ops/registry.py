@@ -1,0 +1,93 @@
+"""The table of rules, which is also the list of the ops that were audited.
+
+A rule takes every argument of the op's schema, with defaults filled in: by position, or by name if the
+schema says so. One that the rule does not take is refused, never ignored. A rule may also ask for `op`,
+`node`, `guards`, and `dtype`, which is that of the result. A result that is costly and seldom used may be
+given as a function.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import fx
+from torch.utils import _pytree as pytree
+
+from relayx.frontends.onnx.ops.elementwise import cast_like
+from relayx.frontends.onnx.values import Value, constant
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# These say where a tensor lies in memory. Its dtype is read from the result.
+_PLACEMENT = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
+_WORKING = {"float16": "float32", "bool": "int32"}
+
+
+def name_of(target: Any) -> str:
+    """`add.Tensor` for an ATen op; any other has its namespace, or is a function of Python's."""
+    if isinstance(target, torch._ops.OpOverload):
+        return str(target).removeprefix("aten.")
+    return f"python.{getattr(target, '__name__', target)}"
+
+
+def cast(x: Any, dtype: str) -> Value:
+    """A tensor or a number in that dtype."""
+    return cast_like(x, constant(0, dtype)) if isinstance(x, Value) else constant(x, dtype)
+
+
+def widened(x: Any, dtype: str) -> Value:
+    """An operand of arithmetic in `dtype`. As in torch, float16 is computed in float32."""
+    return cast(cast(x, dtype) if isinstance(x, Value) else x, _WORKING.get(dtype, dtype))
+
+
+class Rule:
+    def __init__(self, function: Callable[..., Any], promotes: bool) -> None:
+        self.function = function
+        self.promotes = promotes
+        self.names = inspect.signature(function).parameters
+
+    def __call__(self, node: fx.Node, args: Any, kwargs: Any, dtypes: list[str], **setting: Any) -> Any:
+        setting |= {"op": name_of(node.target).removeprefix("python.").partition(".")[0], "node": node}
+        if isinstance(node.target, torch._ops.OpOverload):
+            args, kwargs = self._bound(node.target._schema, args, kwargs, dtypes)
+        if dtypes:
+            setting["dtype"] = dtypes[0]
+        result = self.function(*args, **kwargs, **{name: x for name, x in setting.items() if name in self.names})
+        if not self.promotes:
+            return result
+        if isinstance(result, Value):
+            return cast(result, dtypes[0])
+        return [cast(x, dtype) if isinstance(x, Value) else x for x, dtype in zip(result, dtypes, strict=True)]
+
+    def _bound(self, schema: Any, args: Any, kwargs: Any, dtypes: list[str]) -> tuple[list[Any], dict[str, Any]]:
+        positional, keywords = [], {}
+        for index, argument in enumerate(schema.arguments):
+            value = args[index] if index < len(args) else kwargs.get(argument.name, argument.default_value)
+            if self.promotes and "Tensor" in str(argument.type):
+                value = pytree.tree_map(lambda x: None if x is None else widened(x, dtypes[0]), value)
+            elif self.promotes and "number" in str(argument.type) and isinstance(value, Value):
+                value = widened(value, dtypes[0])
+            if not argument.kwarg_only:
+                positional.append(value)
+            elif argument.name not in _PLACEMENT:
+                keywords[argument.name] = value
+        return positional, keywords
+
+
+RULES: dict[str, Rule] = {}
+
+
+def rule(ops: str, *, promotes: bool = False) -> Callable[[Function], Function]:
+    """Register a function as the rule for the overloads named, which are separated by white space."""
+
+    def register(function: Function) -> Function:
+        RULES.update((op if "." in op else f"{op}.default", Rule(function, promotes)) for op in ops.split())
+        return function
+
+    return register
+
+
+def arithmetic(ops: str) -> Callable[[Function], Function]:
+    """Register a rule whose tensors are all promoted to the dtype of its result first."""
+    return rule(ops, promotes=True)

@@ -1,0 +1,93 @@
+"""Interpolation and grid sampling.
+
+Every mode of `interpolate` is separable: along each axis an output is a weighted sum of a few inputs. Their
+positions and weights are read off torch's own kernel, so ties and borders fall as they do there.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from torch import fx
+
+from relayx.frontends.onnx.ops import resampling as shared
+from relayx.frontends.onnx.ops import toolkit as tk
+from relayx.frontends.onnx.values import Value, constant, emit
+from relayx.frontends.pytorch.ops.registry import arithmetic
+from relayx.frontends.pytorch.stock import eager
+
+_NEAREST = [f"{kind}{rank}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for rank in (1, 2, 3)]
+_SMOOTH = """upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d
+    _upsample_bilinear2d_aa _upsample_bicubic2d_aa""".split()
+
+
+@arithmetic(" ".join(f"{name}.vec" for name in _NEAREST + _SMOOTH))
+def interpolate(x: Value, sizes: list[int] | None, *rest: Any, op: str, node: fx.Node) -> Value:
+    *align_corners, scales = rest
+    old = tk.static(x.shape[2:])
+    new = tk.static(sizes) if sizes else [math.floor(n * scale) for n, scale in zip(old, scales, strict=True)]
+    scales = scales or [after / before for before, after in zip(old, new, strict=True)]
+    if not x.is_float and op not in _NEAREST:
+        raise tk.unsupported(f"smooth interpolation of {x.dtype}")
+    if new != old and any(a == b and scale != 1 for a, b, scale in zip(old, new, scales, strict=True)):
+        raise tk.unsupported("a scale factor that leaves a size as it is, on which torch's kernels disagree,")
+    is_usual = x.dtype == "float32" and all(
+        b > 1 and (sizes or a * s == b) for a, b, s in zip(old, new, scales, strict=True)
+    )
+    if is_usual and op == "upsample_bilinear2d":
+        coordinates = "align_corners" if align_corners[0] else "half_pixel"
+        return emit("Resize", x, size=new, method="linear", coordinates=coordinates)
+    if is_usual and op == "upsample_nearest2d" and set(scales) <= {1, 2, 4, 8, 16}:  # exact in floating point
+        return emit("Resize", x, size=new, method="nearest_neighbor", coordinates="asymmetric")
+
+    for axis in range(len(old)):
+
+        def stretch(rows: np.ndarray, axis: int = axis) -> np.ndarray:
+            """Each row as torch resizes it along this axis. The other axes get two equal elements."""
+            shape = [old[axis] if other == axis else 2 for other in range(len(old))]
+            spread = np.expand_dims(rows, [0, *(other + 2 for other in range(len(old)) if other != axis)])
+            probe = constant(np.ascontiguousarray(np.broadcast_to(spread, [1, len(rows), *shape])))
+            wanted = [new[axis] if other == axis else 2 for other in range(len(old))]
+            factors = [scales[axis] if other == axis else 1.0 for other in range(len(old))]
+            result = eager(node.target, probe, wanted if sizes else None, *align_corners, None if sizes else factors)
+            return result.array[(0, slice(None), *(slice(None) if other == axis else 0 for other in range(len(old))))]
+
+        if old[axis] != new[axis]:
+            x = (_repeat if op in _NEAREST else _blend)(x, axis + 2, scales[axis], stretch)
+    return x
+
+
+def _repeat(x: Value, axis: int, scale: float, stretch: Any) -> Value:
+    """In two digits, since float32 does not hold every position."""
+    high, low = stretch(np.array(np.divmod(np.arange(x.shape[axis]), 4096), "float32")).astype("int64")
+    return tk.take(x, high * 4096 + low, axis)
+
+
+def _blend(x: Value, axis: int, scale: float, stretch: Any) -> Value:
+    """The teeth of a comb lie so far apart that each output sees one at most, and so shows its weight."""
+    size = x.shape[axis]
+    period = min(4 * math.ceil(max(1 / scale, 1)) + 2, size)
+    combs = np.arange(size) % period == np.arange(period)[:, None]
+    weights = stretch(combs.astype(x.dtype))
+    teeth = np.arange(size) // period
+    with np.errstate(all="ignore"):
+        seen = np.nan_to_num(stretch((combs * teeth).astype(x.dtype)) / weights).round().astype("int64")
+    taps = seen * period + np.arange(period)[:, None]
+    order = np.argsort(weights == 0, axis=0, kind="stable")[: (weights != 0).sum(0).max()]
+    taps, weights = (np.take_along_axis(table, order, 0) for table in (taps, weights))
+    terms = [
+        tk.take(x, np.where(share == 0, taps[0], tap), axis) * tk.along(x.like(share), axis, x.rank)
+        for tap, share in zip(taps, weights, strict=True)
+    ]
+    return sum(terms[1:], terms[0])
+
+
+@arithmetic("grid_sampler_2d grid_sampler_3d")
+def grid_sample(x: Value, grid: Value, mode: int, padding: int, align_corners: bool) -> Value:
+    return shared.grid_sample(
+        x,
+        grid,
+        align_corners=align_corners,
+        mode=("linear", "nearest", "cubic")[mode],
+        padding_mode=("zeros", "border", "reflection")[padding],
+    )

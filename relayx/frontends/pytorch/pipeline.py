@@ -1,0 +1,71 @@
+"""The steps from any PyTorch source to a module."""
+
+import io
+import logging
+import threading
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, redirect_stderr
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+import tvm
+
+from relayx.errors import Error, summary
+from relayx.frontends.inputs import Inputs
+from relayx.frontends.pytorch import stock
+from relayx.frontends.pytorch.archives import REBUILD
+from relayx.frontends.pytorch.capture import capture
+from relayx.frontends.pytorch.decompositions import decomposed
+from relayx.frontends.pytorch.program import Program
+from relayx.frontends.pytorch.pt2_file import read_pt2
+from relayx.frontends.pytorch.script_file import read_torchscript
+from relayx.frontends.pytorch.support import check_support
+from relayx.frontends.pytorch.walk import build
+
+_TRACING = threading.RLock()  # torch's tracer patches globals
+
+
+def load(source: Any, kind: str | None, inputs: Inputs) -> tvm.IRModule:
+    """`kind` is the format of the file, if the source is one."""
+    try:
+        with _TRACING, _quiet():
+            if kind:
+                source = (read_pt2 if kind == "pt2" else read_torchscript)(Path(source))
+            program = _program(source, inputs)
+            program = replace(program, exported=decomposed(program.exported))
+            check_support(program.exported)
+            # A context of our own keeps the caller's instruments and disabled passes out of the import.
+            with tvm.transform.PassContext(), stock.new_importer().active():
+                return build(program)
+    except Error:
+        raise
+    except Exception as error:
+        raise Error(f"the model cannot be imported ({summary(error)}): check that torch.export takes it") from error
+
+
+def _program(source: Any, inputs: Inputs) -> Program:
+    if isinstance(inputs, torch.Tensor):
+        inputs = (inputs,)
+    if isinstance(source, torch.export.ExportedProgram):
+        return Program.of(source, inputs)
+    if isinstance(source, torch.nn.Module | torch.jit.ScriptFunction):
+        return capture(source, inputs)
+    if isinstance(source, Mapping):
+        raise Error(f"this is a state_dict or a checkpoint, which holds no graph: {REBUILD}")
+    raise Error(f"cannot load a {type(source).__name__}: pass an nn.Module, an ExportedProgram or TorchScript")
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """torch warns about its own internals, and logs and prints whole graphs beside the errors that it raises."""
+    level = logging.root.manager.disable
+    logging.disable()
+    try:
+        with warnings.catch_warnings(), redirect_stderr(io.StringIO()):
+            warnings.simplefilter("ignore")
+            yield
+    finally:
+        logging.disable(level)

@@ -1,0 +1,224 @@
+"""Runs a TorchScript graph op by op in Python, where torch.export can watch it.
+
+Shapes are known by then, so branches and loops on them are decided here, and each op can be given the
+path of its layer. torch's own converter, TS2EPConverter, does neither.
+"""
+
+import inspect
+import itertools
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._subclasses import FakeTensor
+from torch.fx import traceback
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import _disable_current_modes
+
+from relayx.errors import Error
+from relayx.frontends.inputs import Input
+from relayx.frontends.onnx.ops.control import check_steps
+from relayx.frontends.onnx.support import MOST_NODES
+from relayx.frontends.pytorch.program import LAYER
+from relayx.frontends.pytorch.support import FILE_OPS
+
+_CALL = "relayx::call"  # a call of a method, hidden from the inliner
+
+# What torch.ops lacks, or would do to a copy of a container.
+_PYTHON: dict[str, Callable[..., Any]] = {
+    "prim::ListConstruct": lambda *items: list(items),
+    "prim::TupleConstruct": lambda *items: items,
+    "prim::DictConstruct": lambda *items: dict(zip(items[::2], items[1::2], strict=True)),
+    "prim::TupleIndex": operator.getitem,
+    "prim::unchecked_cast": lambda value: value,
+    "prim::unchecked_unwrap_optional": lambda value: value,
+    "aten::_unwrap_optional": lambda value: value,
+    "prim::Uninitialized": lambda: None,
+    "prim::Print": lambda *_: None,
+    "aten::warn": lambda *_: None,
+    "aten::format": lambda text, *items: text.replace("{}", "%s") % tuple(map(str, items)),
+    "aten::__is__": operator.is_,
+    "aten::__isnot__": operator.is_not,
+    "aten::__getitem__": operator.getitem,
+    "aten::len": len,
+    "aten::append": lambda items, item: items.append(item) or items,
+    "aten::_set_item": lambda items, key, item: operator.setitem(items, key, item) or items,
+    "aten::Delete": operator.delitem,
+    **{
+        f"aten::{name}": lambda items, *rest, name=name: getattr(items, name)(*rest)
+        for name in ("extend", "insert", "pop", "reverse", "clear", "update")
+    },
+}
+_UNPACKING = ("prim::ListUnpack", "prim::TupleUnpack")
+
+
+@dataclass(frozen=True)
+class _Instance:
+    module: Any
+    path: str
+
+
+class Replay(torch.nn.Module):
+    """A plain module that does what a TorchScript module or function does."""
+
+    def __init__(self, script: Any, path: str) -> None:
+        super().__init__()
+        self.owner = [_Instance(script._c, path)] if isinstance(script, torch.nn.Module) else []
+        if self.owner:  # a scripted LSTM has overloads, of which the first takes tensors
+            name = next((name for name in ("forward", "forward__0") if script._c._has_method(name)), None)
+            if name is None:
+                raise Error("the TorchScript module has no `forward`: call the method from one, and script that")
+            script = script._c._get_method(name)
+        self.method = script
+        self.signature = inspect.Signature(
+            [_parameter(argument) for argument in script.schema.arguments[len(self.owner) :]],
+            __validate_parameters__=False,
+        )
+
+    def traced_inputs(self) -> dict[str, Any]:
+        """The arguments whose shapes a trace recorded."""
+        pairs = zip(self.signature.parameters, list(self.method.graph.inputs())[len(self.owner) :], strict=True)
+        found = {name: _traced(name, value.type()) for name, value in pairs}
+        return {name: items for name, items in found.items() if None not in pytree.tree_leaves(items)}
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        bound = self.signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        path = self.owner[0].path if self.owner else ""
+        return _Run().call(self.method, [*self.owner, *bound.arguments.values()], path)
+
+
+def _parameter(argument: Any) -> inspect.Parameter:
+    default = argument.default_value if argument.has_default_value() else inspect.Parameter.empty
+    name = argument.name.replace(".", "_")
+    return inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=default)
+
+
+def _traced(name: str, kind: Any) -> Any:
+    if isinstance(kind, torch.TupleType):
+        return tuple(_traced(f"{name}_{index}", element) for index, element in enumerate(kind.elements()))
+    if isinstance(kind, torch.TensorType) and (sizes := kind.sizes()) is not None:
+        return Input(name, tuple(sizes), str(kind.dtype()).removeprefix("torch."))
+    return None
+
+
+class _Run:
+    def __init__(self) -> None:
+        self.visits = itertools.count()
+        self.state: set[int] = set()  # the addresses of the script's own tensors
+
+    def call(self, method: Any, args: list[Any], path: str) -> Any:
+        graph = method.graph.copy()
+        for node in graph.findAllNodes("prim::CallMethod"):
+            hidden = graph.create(_CALL, list(node.inputs()), 1).s_("name", node.s("name")).insertBefore(node)
+            node.output().replaceAllUsesWith(hidden.output().setType(node.output().type()))
+            node.destroy()
+        torch._C._jit_pass_inline(graph)
+        return self._block(graph, args, {}, path)[0]
+
+    def _block(self, block: Any, args: list[Any], scope: dict[int, Any], path: str) -> list[Any]:
+        scope.update(zip((value.unique() for value in block.inputs()), args, strict=True))
+        for node in block.nodes():
+            if next(self.visits) > MOST_NODES:
+                raise Error(f"the model unrolls to over {MOST_NODES:,} nodes: pass a smaller one")
+            results = self._node(node, [scope[value.unique()] for value in node.inputs()], scope, path)
+            scope.update(zip((value.unique() for value in node.outputs()), results, strict=False))
+        return [scope[value.unique()] for value in block.outputs()]
+
+    def _node(self, node: Any, args: list[Any], scope: dict[int, Any], path: str) -> Any:
+        kind = node.kind()
+        if kind == "prim::If":
+            return self._block(list(node.blocks())[0 if args[0] else 1], [], scope, path)
+        if kind == "prim::Loop":
+            return self._loop(next(node.blocks()), args, scope, path)
+        if kind == "prim::RaiseException":
+            raise ValueError(args[0])
+        if kind in _UNPACKING:
+            if len(args[0]) != node.outputsSize():
+                raise ValueError(f"{len(args[0])} values are unpacked into {node.outputsSize()}")
+            return args[0]
+        if kind == "prim::ConstantChunk":
+            return args[0].chunk(node.i("chunks"), node.i("dim"))
+        if kind == "prim::Constant":
+            with _untraced():
+                return [self._owned(node.output().toIValue())]
+        if kind == "prim::GetAttr" and isinstance(args[0], _Instance):
+            value = args[0].module.getattr(name := node.s("name"))
+            is_module = isinstance(value, torch._C.ScriptModule)
+            return [_Instance(value, f"{args[0].path}.{name}".lstrip(".")) if is_module else self._owned(value)]
+        if kind == _CALL and isinstance(args[0], _Instance):
+            return [self.call(args[0].module._get_method(node.s("name")), args, args[0].path)]
+        if kind == "prim::isinstance":
+            actual = torch._C._jit_try_infer_type(args[0]).type()
+            return [any(actual.isSubtypeOf(wanted) for wanted in node.tys("types"))]
+        with traceback.annotate({LAYER: path}):
+            result = _PYTHON[kind](*args) if kind in _PYTHON else self._op(node, args, path)
+        return [result] if node.outputsSize() < 2 else result
+
+    def _loop(self, body: Any, args: list[Any], scope: dict[int, Any], path: str) -> list[Any]:
+        count, goes_on, *carried = args
+        check_steps(count if goes_on and count < 2**63 - 1 else 0)  # a `while` has the largest count
+        for step in range(count):
+            if not goes_on:
+                break
+            check_steps(step + 1)
+            goes_on, *carried = self._block(body, [step, *carried], scope, path)
+        return carried
+
+    def _owned(self, value: Any) -> Any:
+        with _untraced():
+            self.state.update(map(_address, _tensors_in(value)))
+        return value
+
+    def _op(self, node: Any, args: list[Any], path: str) -> Any:
+        where = f"layer {path!r}" if path else "the script"
+        unsupported = Error(f"{where} uses {node.kind()}, which is not supported: pass the nn.Module, or a trace")
+        namespace, _, name = node.kind().partition("::")
+        if node.schema() == "(no schema)" or name in FILE_OPS:
+            raise unsupported
+        schema = torch._C.parse_schema(node.schema())
+        op = getattr(getattr(getattr(torch.ops, namespace), name), schema.overload_name or "default")
+        tensors = _tensors_in(args)
+        # A trace computes with sizes as one-element tensors, and later needs their values.
+        is_size = name == "NumToTensor" or bool(tensors and all(_is_real(x) and x.numel() == 1 for x in tensors))
+        is_size = is_size and torch.Tag.nondeterministic_seeded not in op.tags
+        for argument, value in zip(schema.arguments, args, strict=False):
+            if argument.is_write and not isinstance(value, torch.Tensor):
+                if name != "add_":
+                    raise unsupported
+                return operator.iadd(*args)
+            if argument.is_write and _is_real(value) and (not is_size or _address(value) in self.state):
+                raise Error(f"{where} changes the module's own state: pass the state in and out as tensors")
+        if not is_size:
+            with _untraced():  # the tracer keeps a reference, and the script may yet change the original
+                args = [x.clone() if _is_real(x) and _address(x) not in self.state else x for x in args]
+        keywords = {a.name: x for a, x in zip(schema.arguments, args, strict=False) if a.kwarg_only}
+        with _untraced(is_size):
+            result = op(*args[: len(args) - len(keywords)], **keywords)
+        if any(isinstance(x, torch.SymBool) for x in pytree.tree_leaves(result)):
+            return bool(result)
+        return result
+
+
+def _tensors_in(value: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in pytree.tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def _is_real(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and not isinstance(value, FakeTensor)
+
+
+def _address(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
+@contextmanager
+def _untraced(applies: bool = True) -> Iterator[None]:
+    if applies:
+        with _disable_current_modes(), torch._C.DisableTorchFunction(), torch.no_grad():
+            yield
+    else:
+        yield

@@ -1,0 +1,63 @@
+"""Applies one ATen op: in torch if its operands are constant, else through TVM's PyTorch converter for it."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils import _pytree as pytree
+
+from relayx.compat import HAS_RELAY
+from relayx.frontends.onnx.values import Importer, Value, constant, emit
+
+_MOST_GROWTH = 2**22  # elements that folding may add to the weights; beyond that it stays an op
+
+
+def new_importer() -> Importer:
+    if HAS_RELAY:
+        from relayx.frontends.pytorch.to_relay import RelayTorchImporter
+
+        return RelayTorchImporter()
+    from relayx.frontends.pytorch.to_relax import RelaxTorchImporter
+
+    return RelaxTorchImporter()
+
+
+def convert(name: str, *args: Any) -> Value:
+    """Callers pass only the arguments and dtypes that both generations' converters are known to honour."""
+    packet, _, overload = name.partition(".")
+    op = getattr(getattr(torch.ops.aten, packet), overload or "default")
+    if is_constant(args):
+        return pytree.tree_leaves(eager(op, *args))[0]
+    return emit("aten", *_values(args), overload=op, args=args)
+
+
+def with_operands(args: Any, operands: Any) -> Any:
+    """The arguments, with these in place of their tensors."""
+    remaining = iter(operands)
+    return pytree.tree_map_only(Value, lambda _: next(remaining), args)
+
+
+def is_constant(*args: Any) -> bool:
+    return all(value.array is not None for value in _values(args))
+
+
+def outgrows(count: int, args: Any) -> bool:
+    """Whether a result of that many elements is better left to run time."""
+    return count > sum(math.prod(value.shape) for value in _values(args)) + _MOST_GROWTH
+
+
+def eager(op: Any, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = pytree.tree_map_only(Value, _tensor, (args, kwargs))
+    kwargs = {**kwargs, "device": torch.device("cpu")} if "device" in kwargs else kwargs
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        return pytree.tree_map_only(torch.Tensor, lambda x: constant(x.numpy(force=True)), op(*args, **kwargs))
+
+
+def _tensor(value: Value) -> torch.Tensor:
+    array = np.asarray(value.array)
+    return torch.from_numpy(array.copy() if min(array.strides, default=0) < 0 else array)
+
+
+def _values(args: Any) -> list[Value]:
+    return [leaf for leaf in pytree.tree_leaves(args) if isinstance(leaf, Value)]

@@ -1,0 +1,56 @@
+"""Drives the converters of Relay's PyTorch importer, one op at a time, on stand-in variables."""
+
+from typing import Any
+
+import torch
+import tvm
+from tvm import relay
+from tvm.relay.frontend.pytorch import PyTorchOpConverter
+
+from relayx.frontends.onnx.to_relay import RelayImporter, _check_has_shape_function, _expr, _shielded, _Splice
+from relayx.frontends.onnx.values import Value
+from relayx.frontends.pytorch.stock import with_operands
+
+# TorchScript's names, and where its arguments differ.
+_RENAMED = {"convolution": "_convolution", "_native_batch_norm_legit_no_training": "batch_norm"}
+
+
+class _Converters(PyTorchOpConverter):
+    """Without the prelude of lists, which takes a second to make and to check at every op."""
+
+    def __init__(self) -> None:
+        super().__init__(None, "float32")
+
+    def infer_type(self, node: relay.Expr, mod: Any = None) -> Any:
+        return relay.transform.InferTypeLocal(node)
+
+    def infer_type_with_prelude(self, val: relay.Expr) -> Any:
+        return self.infer_type(val)
+
+    def infer_shape_with_prelude(self, inputs: relay.Expr) -> Any:
+        return self.infer_shape(inputs)
+
+
+class RelayTorchImporter(RelayImporter):
+    def __init__(self) -> None:
+        super().__init__()
+        self.stock = _Converters()
+
+    def convert(self, op: str, inputs: list[Value], attrs: dict[str, Any]) -> Value:
+        if op != "aten":
+            return super().convert(op, inputs, attrs)
+        overload = attrs["overload"]
+        stand_ins = [relay.var("x", shape=x.shape, dtype=x.dtype) for x in inputs]
+        name = _RENAMED.get(overload._opname, overload._opname)
+        args = list(with_operands(attrs["args"], stand_ins))
+        if name == "batch_norm":
+            args.insert(5, False)  # `training`
+        dtypes = [x.dtype if isinstance(x, Value) else None for x in attrs["args"]]
+        result = self.stock.convert_map[f"aten::{name}"](args, dtypes)
+        kind = relay.transform.InferTypeLocal(result)
+        shape = tuple(size.value if isinstance(size, tvm.tir.IntImm) else relay.Any() for size in kind.shape)
+        if not all(x.is_static for x in inputs):
+            relay.analysis.post_order_visit(result, _check_has_shape_function)
+        span, like = self._span(), "Add" if torch.Tag.pointwise in overload.tags else op
+        actual = [_shielded(x, like, span) if relay.ty.is_dynamic(kind) else _expr(x) for x in inputs]
+        return Value(shape, str(kind.dtype), _Splice(dict(zip(stand_ins, actual, strict=True)), span).visit(result))

@@ -1,0 +1,133 @@
+"""Takes a program's nodes in order, hands each to its rule, and holds the result against torch's own type for it."""
+
+import functools
+import math
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+import tvm
+from torch import fx
+from torch.utils import _pytree as pytree
+
+from relayx.errors import Error, summary
+from relayx.frontends.onnx.ops import toolkit as tk
+from relayx.frontends.onnx.tensors import check_size
+from relayx.frontends.onnx.values import IMPORTER, NeedsShapes, Value, constant
+from relayx.frontends.pytorch import stock
+from relayx.frontends.pytorch.guards import Guards
+from relayx.frontends.pytorch.ops import RULES, name_of
+from relayx.frontends.pytorch.ops.scalars import as_tensor
+from relayx.frontends.pytorch.program import Program, dtype_of, is_tensor, layer_name, user_inputs
+from relayx.frontends.pytorch.support import can_fold
+
+
+class _LayerError(Error):
+    """An error that already names its layer."""
+
+
+def build(program: Program) -> tvm.IRModule:
+    importer, exported, walk = IMPORTER.get(), program.exported, _Walk()
+    params = [importer.parameter(item) for item in program.inputs]
+    fed = [node for node in user_inputs(exported) if is_tensor(node)]
+    importer.layer = "guards"
+    walk.guards.bind(program, [node.meta["val"] for node in fed], params)
+    given = {node: _empty(x.shape, x.dtype) or x for node, x in zip(fed, params, strict=True)}
+    weights = {**exported.state_dict, **exported.constants}
+    arguments = [
+        given[node] if node in given else _fixed(node, weights.get(spec.target or "", node.meta.get("val")))
+        for node, spec in zip(
+            exported.graph.find_nodes(op="placeholder"), exported.graph_signature.input_specs, strict=True
+        )
+    ]
+    results = zip(walk.graph(exported.graph_module, *arguments), exported.graph_signature.output_specs, strict=True)
+    outputs = [as_tensor(x) for x, spec in results if spec.kind.name == "USER_OUTPUT" and x is not None]
+    if not outputs:
+        raise Error("the model returns no tensor: have `forward` return its results")
+    module = importer.module(params, [*map(walk.guards.enforce, outputs)])
+    if len(program.output_names) == len(outputs):
+        module["main"] = module["main"].with_attr("output_tensor_names", program.output_names)
+    return module
+
+
+def _fixed(node: fx.Node, value: Any) -> Any:
+    """A weight, or an argument that the program was exported for."""
+    if not node.users:
+        return None
+    if isinstance(value, torch.Tensor):
+        if value.is_meta or isinstance(value, torch._subclasses.FakeTensor):
+            raise Error("the model's weights are on the meta device, so they have no values: load them first")
+        dtype_of(value, f"a weight of layer {layer_name(next(iter(node.users)))!r}")
+        return constant(value.numpy(force=True))
+    if isinstance(value, torch.SymInt):
+        raise Error(f"input {node.name!r} is a dynamic integer: export the model with a tensor in its place")
+    return value
+
+
+def _empty(shape: Sequence[Any], dtype: str) -> Value | None:
+    is_empty = all(isinstance(size, int) for size in shape) and 0 in shape
+    return constant(np.empty(shape, dtype)) if is_empty else None
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self.guards = Guards()
+
+    def graph(self, module: fx.GraphModule, *arguments: Any) -> list[Any]:
+        scope = dict(zip(module.graph.find_nodes(op="placeholder"), arguments, strict=True))
+        for node in module.graph.nodes:
+            if node.op == "get_attr":
+                value = operator.attrgetter(node.target)(module)
+                is_branch = isinstance(value, fx.GraphModule)
+                scope[node] = functools.partial(self.graph, value) if is_branch else _fixed(node, value)
+            elif node.op == "call_function":
+                args, kwargs = fx.node.map_arg((node.args, node.kwargs), scope.__getitem__)
+                IMPORTER.get().layer = layer_name(node.args[0] if node.target is operator.getitem else node)
+                try:
+                    scope[node] = self._checked(self._call(node, args, kwargs), node.meta.get("val"))
+                except _LayerError:
+                    raise
+                except Exception as error:  # TVM's converters refuse with exceptions of any type
+                    op = name_of(node.target).partition(".")[0]
+                    raise _LayerError(f"layer {layer_name(node)!r} ({op}): {_reason(error, args)}") from error
+        return pytree.tree_leaves(fx.node.map_arg(module.graph.output_node().args[0], scope.__getitem__))
+
+    def _call(self, node: fx.Node, args: Any, kwargs: Any) -> Any:
+        expected = node.meta.get("val")
+        tensors = [x for x in pytree.tree_leaves(expected) if isinstance(x, torch.Tensor)]
+        dtypes = [dtype_of(x, "its result") for x in tensors]
+        shapes = [[self.guards.size(size) for size in x.shape] for x in tensors]
+        for shape in shapes:
+            check_size(shape, "its result")
+        empties = [_empty(shape, dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
+        if empties and all(empties):
+            return empties[0] if isinstance(expected, torch.Tensor) else empties
+        rule = RULES.get(name_of(node.target))
+        count = sum(math.prod(size or 1 for size in shape) for shape in shapes)
+        if can_fold(node) and stock.is_constant(args, kwargs) and not (rule and stock.outgrows(count, args)):
+            return stock.eager(node.target, *args, **kwargs)
+        assert rule is not None
+        return rule(node, args, kwargs, dtypes, guards=self.guards)
+
+    def _checked(self, result: Any, expected: Any) -> Any:
+        """The fields of a tuple are checked as they are taken out."""
+        if not isinstance(expected, torch.Tensor):
+            return result
+        sizes, dtype = [self.guards.size(size) for size in expected.shape], dtype_of(expected, "its result")
+        pairs = list(zip(result.shape, sizes, strict=False))
+        differs = any(isinstance(found, int) and size not in (None, found) for found, size in pairs)
+        if differs or (result.rank, result.dtype) != (len(sizes), dtype):
+            raise Error(f"TVM would yield {result} where torch has {dtype}{sizes}: replace this op")
+        if any(size is not None and not isinstance(found, int) for found, size in pairs):
+            return tk.reshape(result, [tk.extent(result, i) if n is None else n for i, n in enumerate(sizes)])
+        return result
+
+
+def _reason(error: Exception, args: Any) -> str:
+    if isinstance(error, Error):
+        return str(error)
+    if any(isinstance(x, Value) and (not x.is_static or x.entries is not None) for x in pytree.tree_leaves(args)):
+        return str(NeedsShapes())
+    return f"it cannot be imported ({summary(error)}): replace this op"
