@@ -7,6 +7,7 @@ $(error TVM must be relay or relax, not '$(TVM)')
 endif
 
 TOOLS = .venvs/$(lastword $(TVM))/bin
+PYTHONS = $(TVM:%=--python .venvs/%/bin/python)
 
 .PHONY: demo test lint benchmark clean
 .SECONDARY:
@@ -24,7 +25,9 @@ lint: .venvs/$(lastword $(TVM))/test.installed
 	$(TOOLS)/lint-imports --no-cache
 
 benchmark: $(TVM:%=.venvs/%/benchmark.installed)
-	$(TOOLS)/python -m benchmarks.speed $(TVM:%=--python .venvs/%/bin/python)
+	$(TOOLS)/python -m benchmarks.speed $(PYTHONS) --chart docs/speed.svg
+	$(TOOLS)/python -m benchmarks.scaling $(PYTHONS) --rounds 5
+	$(TOOLS)/python -m benchmarks.cell $(PYTHONS)
 	set -e; for tvm in $(TVM); do .venvs/$$tvm/bin/python -m benchmarks.partitioning; done
 
 clean:

@@ -1,8 +1,9 @@
 """Time runtimes against one another, each in a process of its own, in alternating rounds.
 
-Run as a program, this is one such process: it loads FOLDER/model.onnx, and times it whenever it reads a line.
+Run as a program, this is one such process: it loads a model, and times it whenever it reads a line.
 """
 
+import argparse
 import json
 import os
 import resource
@@ -10,18 +11,31 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+
+from benchmarks import runtimes
 
 _TURN_SECONDS = 0.25
 #: Thread pools spin for a while after a call, and would slow the next contender.
 _REST_SECONDS = 0.25
+#: A contender whose call takes longer is timed in one round only.
+_SLOW_SECONDS = 1.5
 
-Run = Callable[[dict[str, np.ndarray]], np.ndarray]
+
+@dataclass(frozen=True)
+class Entrant:
+    #: A function of `runtimes`, and its options.
+    runtime: str
+    folder: Path
+    python: str = sys.executable
+    threads: int = 2
+    options: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass
@@ -30,8 +44,9 @@ class Result:
     compile_seconds: float
     peak_bytes: int
     output: np.ndarray
-    #: The median time of a call in each round.
+    #: The median time of a call in each round, and the peak memory after it.
     seconds: list[float] = field(default_factory=list)
+    peaks: list[int] = field(default_factory=list)
 
     @property
     def milliseconds(self) -> float:
@@ -39,11 +54,19 @@ class Result:
 
     def speed_over(self, other: "Result") -> float:
         """The median of the rounds' ratios, so that drift in the machine's speed cancels."""
-        return statistics.median(theirs / ours for ours, theirs in zip(self.seconds, other.seconds, strict=True))
+        return statistics.median(theirs / ours for ours, theirs in zip(self.seconds, other.seconds, strict=False))
 
     def error_from(self, other: "Result") -> float:
         """The largest difference, as a share of the largest output."""
         return float(np.abs(self.output - other.output).max() / np.abs(other.output).max())
+
+
+def parser(description: str | None) -> argparse.ArgumentParser:
+    """The options that all races share."""
+    shared = argparse.ArgumentParser(description=description)
+    shared.add_argument("--python", action="append", type=os.path.abspath, help="one with relayx; repeat for each TVM")
+    shared.add_argument("--rounds", type=int, default=15)
+    return shared
 
 
 def peak_bytes() -> int:
@@ -54,73 +77,54 @@ def peak_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
-def race(folder: Path, entrants: Sequence[tuple[str, str]], threads: int, rounds: int) -> list[Result]:
-    """Each entrant is a runtime and the Python to run it with."""
-    # OpenVINO sends no usage statistics when CI is set.
-    env = os.environ | {"TVM_NUM_THREADS": str(threads), "OPENBLAS_NUM_THREADS": "1", "CI": "true"}
+def race(entrants: Sequence[Entrant], rounds: int, calls: int = 3) -> list[Result]:
+    """Each turn has at least `calls` calls."""
     workers, results = [], []
 
-    def answer(worker: subprocess.Popen[str]) -> str:
+    def answer(worker: subprocess.Popen[str]) -> Any:
         assert worker.stdout is not None
-        return worker.stdout.readline() or sys.exit("a contender failed; its error is above")
+        return json.loads(worker.stdout.readline() or sys.exit("a contender failed; its error is above"))
 
     with ExitStack() as stack:
-        for runtime, python in entrants:
-            command = [python, "-m", "benchmarks.contenders", runtime, str(folder), str(threads)]
+        for item in entrants:
+            # OpenVINO sends no usage statistics when CI is set.
+            env = os.environ | {"TVM_NUM_THREADS": str(item.threads), "OPENBLAS_NUM_THREADS": "1", "CI": "true"}
+            task = json.dumps([item.runtime, str(item.folder), item.threads, item.options, calls])
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "cwd": Path(__file__).parent.parent}
+            command = [item.python, "-m", "benchmarks.contenders", task]
             workers.append(stack.enter_context(subprocess.Popen(command, env=env, text=True, **pipes)))
-            results.append(Result(**json.loads(answer(workers[-1])), output=np.load(folder / "output.npy")))
+            results.append(Result(*answer(workers[-1]), np.load(item.folder / "output.npy")))
         for _ in range(rounds):
             for worker, result in zip(workers, results, strict=True):
-                time.sleep(_REST_SECONDS)
-                print(file=worker.stdin, flush=True)
-                result.seconds.append(float(answer(worker)))
+                if not result.seconds or result.seconds[0] < _SLOW_SECONDS:
+                    time.sleep(_REST_SECONDS)
+                    print(file=worker.stdin, flush=True)
+                    seconds, peak = answer(worker)
+                    result.seconds.append(seconds)
+                    result.peaks.append(peak)
     return results
 
 
-def _relayx(path: str, threads: int) -> tuple[str, Run]:
-    import relayx
-
-    model = relayx.compile(path)
-    return f"relayx ({relayx.compat.GENERATION.title()})", lambda feed: model(**feed)
-
-
-def _onnxruntime(path: str, threads: int) -> tuple[str, Run]:
-    import onnxruntime
-
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 3
-    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
-    return "ONNX Runtime", lambda feed: session.run(None, feed)[0]
-
-
-def _openvino(path: str, threads: int) -> tuple[str, Run]:
-    import openvino
-
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
-    request = openvino.Core().compile_model(path, "CPU", settings).create_infer_request()
-    return "OpenVINO", lambda feed: request.infer(feed)[0]
-
-
-def _serve(runtime: str, folder: Path, threads: int) -> None:
-    feed = dict(np.load(folder / "feed.npz"))
+def _serve(runtime: str, folder: str, threads: int, options: dict[str, Any], calls: int) -> None:
+    feed = dict(np.load(Path(folder, "feed.npz")))
     start = time.perf_counter()
-    name, run = {"relayx": _relayx, "onnxruntime": _onnxruntime, "openvino": _openvino}[runtime](
-        str(folder / "model.onnx"), threads
-    )
+    name, run = getattr(runtimes, runtime)(Path(folder), threads, **options)
     output = run(feed)
     seconds = time.perf_counter() - start
-    np.save(folder / "output.npy", output)
-    print(json.dumps({"name": name, "compile_seconds": seconds, "peak_bytes": peak_bytes()}), flush=True)
+    np.save(Path(folder, "output.npy"), output[0] if isinstance(output, tuple | list) else output)
+    print(json.dumps([name, seconds, peak_bytes()]), flush=True)
     for _ in sys.stdin:
-        run(feed)
         times: list[float] = []
-        while len(times) < 3 or sum(times) < _TURN_SECONDS:
+        end = time.perf_counter() + _TURN_SECONDS
+        while len(times) <= calls or start < end:
             start = time.perf_counter()
             run(feed)
             times.append(time.perf_counter() - start)
-        print(statistics.median(times), flush=True)
+            if times[0] > _SLOW_SECONDS:
+                break
+        # The first call wakes the threads and fills the caches.
+        print(json.dumps([statistics.median(times[1:] or times), peak_bytes()]), flush=True)
 
 
 if __name__ == "__main__":
-    _serve(sys.argv[1], Path(sys.argv[2]), int(sys.argv[3]))
+    _serve(*json.loads(sys.argv[1]))

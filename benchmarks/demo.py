@@ -2,7 +2,6 @@
 
 import itertools
 import os
-import sys
 import tempfile
 import zlib
 from pathlib import Path
@@ -13,7 +12,7 @@ import tvm
 
 import relayx
 from benchmarks import networks
-from benchmarks.contenders import race
+from benchmarks.contenders import Entrant, race
 
 LENGTH = 128
 SENTENCES = [
@@ -63,9 +62,8 @@ def main() -> None:
     threads = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     with tempfile.TemporaryDirectory() as folder:
         networks.save(source, padded(tokens[0]), Path(folder))
-        theirs, ours = race(
-            Path(folder), [("onnxruntime", sys.executable), ("relayx", sys.executable)], threads, rounds=7
-        )
+        entrants = [Entrant(runtime, Path(folder), threads=threads) for runtime in ("onnxruntime", "relayx")]
+        theirs, ours = race(entrants, rounds=7)
     print(
         f"\n{LENGTH} tokens, {threads} threads: {ours.milliseconds:.1f} ms, ONNX Runtime {theirs.milliseconds:.1f} ms"
     )

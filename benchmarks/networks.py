@@ -51,12 +51,12 @@ class _Graph:
     def classifier(self, x: str, channels: int, classes: int) -> str:
         return self.dense(self.op("Flatten", self.op("GlobalAveragePool", x)), channels, classes)
 
-    def model(self, feed: Feed, output: str) -> tuple[onnx.ModelProto, Feed]:
+    def model(self, feed: Feed, *outputs: str) -> tuple[onnx.ModelProto, Feed]:
         inputs = [
             helper.make_tensor_value_info(k, helper.np_dtype_to_tensor_dtype(v.dtype), v.shape) for k, v in feed.items()
         ]
         graph = helper.make_graph(
-            self._nodes, "network", inputs, [helper.make_empty_tensor_value_info(output)], self._weights
+            self._nodes, "network", inputs, [*map(helper.make_empty_tensor_value_info, outputs)], self._weights
         )
         model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
         return onnx.shape_inference.infer_shapes(model), feed
@@ -121,9 +121,7 @@ def bert(layers: int, width: int, heads: int = 12, length: int = 128) -> tuple[o
         )
 
     def by_head(x: str, order: Sequence[int]) -> str:
-        return g.op(
-            "Transpose", g.op("Reshape", g.dense(x, width, width), np.array([1, length, heads, -1])), perm=order
-        )
+        return g.op("Transpose", g.op("Reshape", g.dense(x, width, width), np.array([0, 0, heads, -1])), perm=order)
 
     x = g.op(
         "Add", g.op("Gather", g.random(30522, width), "input_ids"), g.op("Gather", g.random(2, width), "token_type_ids")
@@ -136,12 +134,20 @@ def bert(layers: int, width: int, heads: int = 12, length: int = 128) -> tuple[o
             "Div", g.op("MatMul", by_head(x, (0, 2, 1, 3)), by_head(x, (0, 2, 3, 1))), (width // heads) ** 0.5
         )
         mixed = g.op("MatMul", g.op("Softmax", g.op("Add", scores, mask)), by_head(x, (0, 2, 1, 3)))
-        mixed = g.op("Reshape", g.op("Transpose", mixed, perm=(0, 2, 1, 3)), np.array([1, length, width]))
+        mixed = g.op("Reshape", g.op("Transpose", mixed, perm=(0, 2, 1, 3)), np.array([0, 0, width]))
         x = norm(g.op("Add", g.dense(mixed, width, width), x))
         y = g.dense(x, width, 4 * width)
         y = g.op("Mul", g.op("Mul", y, g.op("Add", g.op("Erf", g.op("Div", y, 2**0.5)), 1.0)), 0.5)
         x = norm(g.op("Add", g.dense(y, 4 * width, width), x))
     return g.model(tokens(length), x)
+
+
+def lstm_gates(shape: Sequence[int]) -> tuple[onnx.ModelProto, Feed]:
+    g = _Graph()
+    kept, added = g.op("Mul", g.op("Sigmoid", "f"), "cx"), g.op("Mul", g.op("Sigmoid", "i"), g.op("Tanh", "g"))
+    cy = g.op("Add", kept, added)
+    hy = g.op("Mul", g.op("Sigmoid", "o"), g.op("Tanh", cy))
+    return g.model({name: g.random(*shape) for name in ("i", "f", "g", "o", "cx")}, hy, cy)
 
 
 def download(name: str) -> str:
@@ -165,5 +171,8 @@ def save(model: onnx.ModelProto, feed: Feed, folder: Path) -> None:
     for value in model.graph.input:
         for dimension, extent in zip(value.type.tensor_type.shape.dim, feed[value.name].shape, strict=True):
             dimension.dim_value = extent
+    del model.graph.value_info[:]
+    for value in model.graph.output:
+        value.type.tensor_type.shape.dim[0].dim_value = len(next(iter(feed.values())))
     onnx.save(model, folder / "model.onnx")
     np.savez(folder / "feed.npz", **feed)

@@ -15,6 +15,7 @@ import numpy as np
 import tvm
 
 from relayx import compat, dialects, files, targets, weights
+from relayx.calling import Shortcut
 from relayx.dialects.base import Executable
 from relayx.errors import Error, summary
 from relayx.signature import Port
@@ -35,6 +36,7 @@ class Manifest:
     cpu_features: list[str]
     inputs: list[Port]
     outputs: list[Port]
+    shortcut: Shortcut | None
 
 
 @dataclass(frozen=True)
@@ -127,9 +129,9 @@ def _manifest(name: str, fields: dict[str, Any]) -> Manifest:
     if (version := fields["format_version"]) != FORMAT_VERSION:
         raise Error(f"{name!r} has format version {version}, which this relayx cannot read; upgrade relayx")
     inputs, outputs = ([_port(**port) for port in fields[side]] for side in ("inputs", "outputs"))
-    manifest = Manifest(
-        fields["generation"], fields["tvm_version"], fields["architecture"], fields["cpu_features"], inputs, outputs
-    )
+    origin = fields["generation"], fields["tvm_version"], fields["architecture"], fields["cpu_features"]
+    shortcut = fields["shortcut"] and Shortcut(**fields["shortcut"])
+    manifest = Manifest(*origin, inputs, outputs, shortcut)
     if manifest.generation != compat.GENERATION:
         raise Error(
             f"{name!r} was compiled with {manifest.generation.title()} (TVM {manifest.tvm_version}), and this is "

@@ -94,6 +94,10 @@ def parameter_buffer(name: str, shape: Sequence[Any], dtype: str, alignment: int
     return tir.decl_buffer(tuple(shape), dtype, name, data_alignment=alignment, **extra)
 
 
+def parameter_buffers(function: Any) -> list[Any]:
+    return list(function.buffer_map.values()) if HAS_RELAY else [*filter(tir.is_buffer_var, function.params)]
+
+
 def flat_buffer(name: str, size: Any, dtype: str, data: Any = None, scope: str = "global") -> Any:
     """A buffer over the pointer `data`, for `declare`; or with none, one for `allocate`."""
     if HAS_RELAY:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import tvm
 
-from relayx import archive, compat, dialects, frontends, signature, targets, threads, transform, weights
+from relayx import archive, calling, compat, dialects, frontends, signature, targets, threads, transform, weights
 from relayx.backends import registry
 from relayx.backends.registry import Backends
 from relayx.dialects.attributes import of_function
@@ -31,13 +31,10 @@ class Model:
     def __init__(self, contents: archive.Contents, module: Any = None, unsavable: str | None = None) -> None:
         self._contents = contents
         self._manifest = contents.manifest
-        self._weights = [compat.shared_tensor(array) for array in contents.weights]
-        #: The last call's input tensors. Fresh ones would cost a page fault for every page.
-        self._staged: dict[int, tuple[Any, Any]] = {}
         self._module = module
         self._unsavable = unsavable
         self._lock = threading.Lock()
-        self._is_checked = False
+        self._caller: calling.Caller | None = None
 
     @property
     def inputs(self) -> tuple[Port, ...]:
@@ -58,28 +55,27 @@ class Model:
     def __call__(self, /, *arrays: Any, **named: Any) -> np.ndarray | tuple[np.ndarray, ...]:
         """Run on NumPy arrays or DLPack tensors. Returns a new array, or a flat tuple if there are several."""
         bound = signature.bind(self._manifest.inputs, arrays, named)
-        if not self._is_checked:
-            archive.check_runnable(self._manifest, "this model")
-            self._is_checked = True
         with self._lock:
-            results = threads.run(lambda: self._run(bound))
+            results = threads.run(self._run, bound)
         return results[0] if len(results) == 1 else tuple(results)
 
     def _run(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
         try:
-            results = self._contents.executable.run([*map(self._stage, range(len(arrays)), arrays), *self._weights])
-            return [tensor.numpy() for tensor in results]
+            self._caller = self._caller or self._new_caller()
+            return self._caller(arrays)
         except Error:
             raise
         except Exception as error:
             raise Error(f"the model failed on these inputs: {summary(error)}") from error
 
-    def _stage(self, position: int, array: np.ndarray) -> Any:
-        kind = array.shape, array.dtype
-        if position in self._staged and self._staged[position][0] == kind:
-            return self._staged[position][1].copyfrom(array)
-        self._staged[position] = kind, compat.tensor(array)
-        return self._staged[position][1]
+    def _new_caller(self) -> calling.Caller:
+        manifest, contents = self._manifest, self._contents
+        archive.check_runnable(manifest, "this model")
+        if manifest.shortcut is None:
+            return calling.through_machine(contents.executable, contents.weights)
+        return calling.direct(
+            contents.executable, manifest.shortcut, manifest.inputs, contents.weights, manifest.outputs
+        )
 
     def source(self, name: str) -> str:
         """The generated code of a region, as LLVM IR or as the C that its back end wrote."""
@@ -132,7 +128,8 @@ def compile(source: Any, inputs: Any = None, *, target: Any = None, backends: Ba
     kernels = _kernels(dispatched)
     all_targets = [resolved, *(json.loads(attrs[marks.TARGET]) for attrs in kernels.values())]
     features = sorted(frozenset().union(*map(targets.features, all_targets)))
-    manifest = archive.Manifest(dialect.NAME, tvm.__version__, targets.architecture(resolved), features, *ports)
+    architecture, shortcut = targets.architecture(resolved), calling.find_shortcut(dispatched)
+    manifest = archive.Manifest(dialect.NAME, tvm.__version__, architecture, features, *ports, shortcut)
     c_sources = {name: attrs.get(marks.C_SOURCE) for name, attrs in kernels.items()}
     library, sources = partial(archive.export, executable), cache(partial(_sources, executable, c_sources))
     return Model(archive.Contents(manifest, executable, arrays, library, sources), mod, _unsavable(kernels))

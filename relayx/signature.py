@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -17,17 +18,28 @@ class Port:
     shape: tuple[int | str | None, ...] | None
     dtype: str | None
 
+    @cached_property
+    def _kind(self) -> tuple[Any, np.dtype | None]:
+        return self.shape, np.dtype(self.dtype) if self.dtype in np.sctypeDict else None
+
 
 def bind(ports: Sequence[Port], arrays: Sequence[Any], named: Mapping[str, Any]) -> list[np.ndarray]:
-    """One contiguous array for each port."""
+    """One contiguous, aligned and writable array for each port."""
     if named or len(arrays) != len(ports):
         arrays = _in_order(ports, arrays, named)
     extents: dict[str, int] = {}
-    return [_checked(port, _as_array(port, value), extents) for port, value in zip(ports, arrays, strict=True)]
+    bound = list(arrays)
+    for position, port in enumerate(ports):
+        value = bound[position]
+        if not (type(value) is np.ndarray and (value.shape, value.dtype) == port._kind and value.flags.carray):
+            bound[position] = _checked(port, _as_array(port, value), extents)
+    return bound
 
 
 def _in_order(ports: Sequence[Port], arrays: Sequence[Any], named: Mapping[str, Any]) -> list[Any]:
     names = [port.name for port in ports]
+    if not arrays and list(named) == names:
+        return list(named.values())
     listing = f"the model's inputs are {', '.join(map(repr, names)) or 'none'}"
     if len(arrays) > len(names):
         raise Error(f"{len(arrays)} arrays were given, but {listing}")
@@ -77,4 +89,4 @@ def _checked(port: Port, array: np.ndarray, extents: dict[str, int]) -> np.ndarr
                 f"the input {port.name!r} has shape {array.shape}, but the model takes {port.shape}; "
                 "reshape it, or compile the model for this shape"
             )
-    return array if array.flags.c_contiguous else np.ascontiguousarray(array)
+    return array if array.flags.carray else np.array(array, order="C")

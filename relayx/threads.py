@@ -11,7 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import tvm
 
@@ -20,9 +20,9 @@ _SHARE_ALL_CORES = -3
 _state = threading.local()
 
 
-def run(task: Callable[[], _T]) -> _T:
+def run(task: Callable[..., _T], *arguments: Any) -> _T:
     """Call `task` in this thread; or in one of ours, if TVM already gave this one too small a pool."""
-    return task() if prepare() else _spare_thread().submit(lambda: (prepare(), task())[1]).result()
+    return task(*arguments) if prepare() else _spare_thread().submit(lambda: (prepare(), task(*arguments))[1]).result()
 
 
 def prepare() -> bool:

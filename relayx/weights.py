@@ -39,8 +39,10 @@ def hoist(mod: Any) -> tuple[Any, list[np.ndarray]]:
 
 
 def _large_arguments(graph: Graph) -> list[Node]:
+    """All of a lone call's count as large, so that `main` need hold nothing but the call."""
     passed = [node for node in graph.nodes if node.is_constant and any(user.op == "call" for user in node.users)]
-    return [node for node in passed if node.dtype in ("uint8", "float32") and math.prod(node.shape) >= _LEAST_BYTES]
+    least = _LEAST_BYTES if sum(node.op == "call" for node in graph.nodes) > 1 else 1
+    return [node for node in passed if node.dtype in ("uint8", "float32") and math.prod(node.shape) >= least]
 
 
 def allocate(shape: Sequence[int], dtype: str) -> np.ndarray:

@@ -4,6 +4,7 @@ import subprocess
 import sys
 import threading
 import zipfile
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -122,7 +123,9 @@ def test_source_is_vector_code(model, saved):
         model.source("nothing")
 
 
-def test_a_saved_model_runs_in_a_fresh_process_on_every_core(saved, tmp_path):
+def test_a_saved_model_runs_in_a_fresh_process_on_every_core(saved, tmp_path, monkeypatch):
+    for name in ("TVM_NUM_THREADS", "OMP_NUM_THREADS"):
+        monkeypatch.delenv(name, raising=False)
     np.savez(tmp_path / "in.npz", **G.feed)
     script = """import sys, os, numpy, relayx, tvm
 cores = os.sched_getaffinity(0)
@@ -207,7 +210,7 @@ def test_a_failed_save_leaves_the_old_file_whole(model, tmp_path, monkeypatch):
             model.save(path)
 
 
-def test_a_dynamic_model_runs_at_any_length_with_a_warning():
+def test_a_dynamic_model_runs_at_any_length():
     g = Onnx()
     ids = g.input(value=np.array([[1, 2, 3]]))
     length = g.Slice(g.Shape(ids), np.array([1]), np.array([2]))
@@ -218,12 +221,35 @@ def test_a_dynamic_model_runs_at_any_length_with_a_warning():
         value.type.tensor_type.ClearField("shape")
     source.graph.input[0].type.tensor_type.shape.dim.add(dim_value=1)
     source.graph.input[0].type.tensor_type.shape.dim.add(dim_param="length")
-    with pytest.warns(UserWarning, match="give the shapes in `inputs`"):
+    with pytest.warns(UserWarning, match="give the shapes in `inputs`") if RELAY else nullcontext():
         model = relayx.compile(source)
     for tokens in (np.array([[4, 0]]), np.array([[8, 1, 1, 2, 5]])):
         assert_close(model(tokens), reference(source, {ids: tokens}))
     with pytest.raises(relayx.Error, match="these inputs: an index is out of range"):
         model(np.array([[9, 0]]))
+    with pytest.raises(relayx.Error, match="failed on these inputs" if RELAY else "make them 8 and 9"):
+        model(np.zeros((1, 9), "int64"))
+
+
+def test_a_model_of_one_region_runs_on_the_callers_arrays():
+    g = Onnx()
+    x, y = g.input(300, 200), g.input(200)
+    total = g.Add(g.Mul(y, g.random(200)), x)
+    source = g.model(g.Exp(total), g.Neg(y), total)
+    model = relayx.compile(source)
+    assert model._manifest.shortcut is not None
+    expected = reference(source, g.feed)
+    odd = np.frombuffer(bytearray(4 + g.feed[x].nbytes), "float32", offset=4).reshape(300, 200)
+    odd[...] = g.feed[x]
+    read_only = np.frombuffer(g.feed[y].tobytes(), "float32")
+    first = model(odd, read_only)
+    kept = first[0][5:], first[1], memoryview(first[2])
+    del first
+    for _ in range(4):
+        model(odd * 0, read_only * 0)
+    assert_close([np.asarray(item) for item in kept], [expected[0][5:], *expected[1:]])
+    addresses = {model(**g.feed)[0].ctypes.data for _ in range(5)}
+    assert len(addresses) == 1, "a result that was dropped gives its memory to the next"
 
 
 def test_empty_tensors_are_left_to_tvm():

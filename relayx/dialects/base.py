@@ -58,6 +58,9 @@ class Executable(Protocol):
     """A built module in TVM's virtual machine."""
 
     def run(self, tensors: Sequence[Any]) -> list[Any]: ...
+    def kernel(self, symbol: str, kinds: Sequence[tuple[Any, np.dtype]]) -> Callable[[list[np.ndarray]], None]:
+        """A kernel as a function of contiguous, writable arrays of these shapes and dtypes, which it does not copy."""
+
     def libraries(self) -> list[Any]:
         """The runtime modules that hold the machine code."""
 

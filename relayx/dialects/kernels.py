@@ -13,6 +13,9 @@ import tvm
 from relayx import compat, toolchain
 from relayx.errors import Error, summary
 
+#: On a dispatched function whose kernel takes data wherever NumPy has put it.
+UNALIGNED = "relayx.unaligned"
+
 
 @dataclass(frozen=True)
 class Kernel:
@@ -30,6 +33,12 @@ class Kernel:
     c_source: str = ""
     c_symbol: str = ""
     calls_python: bool = False
+
+    @property
+    def takes_unaligned(self) -> bool:
+        """By default TVM compiles for data that is aligned to 64 bytes."""
+        buffers = compat.parameter_buffers(self.module[self.symbol])
+        return all(item.data_alignment * 8 <= max(compat.DataType(str(item.dtype)).bits, 8) for item in buffers)
 
 
 def symbol_of(region: str) -> str:

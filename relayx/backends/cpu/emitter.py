@@ -156,14 +156,12 @@ class Emitter:
             for start, count in self.spans(rest, self.machine.lanes if width > self.machine.lanes else 1):
                 yield start + whole * width, count
 
-    def vectors(self, extent: Size) -> Iterator[tuple[Any, int]]:
-        """Like `spans` of one vector each, but unrolled if the extent is static."""
-        lanes = self.machine.lanes
-        return (
-            ((at, min(lanes, extent - at)) for at in range(0, extent, lanes))
-            if is_static(extent)
-            else self.spans(extent, lanes)
-        )
+    def vectors(self, extent: Size, registers: int = 1) -> Iterator[tuple[Any, int]]:
+        """Like `spans` as wide as so many registers, but unrolled if the extent is static."""
+        lanes = self.machine.lanes * registers
+        if is_static(extent):
+            return ((at, min(lanes, extent - at)) for at in range(0, extent, lanes))
+        return self.spans(extent, lanes)
 
     def pieces(self, index: Any, extent: Size, width: int) -> Iterator[Size]:
         """Branch on whether piece `index` of `extent`, cut every `width`, is whole. Yields each branch's size."""

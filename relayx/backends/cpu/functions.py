@@ -11,7 +11,7 @@ from relayx import compat
 from relayx.backends.cpu.emitter import Emitter, lanes_of, splat, vector_type
 from relayx.compat import tir
 
-_EXP = (1.0, 1.0, 0.499999934, 0.166665201, 0.0416683942, 0.00836878066, 0.0013814467)
+_EXP = (1.0, 0.999999707, 0.499991493, 0.166676365, 0.0418979658, 0.00829030833)
 _TANH = (
     (0.999999985, 0.134004691, 0.00351874696, 2.09938812e-05, 1.38976977e-08),
     (1.0, 0.467337894, 0.0259649051, 0.00033236528, 7.99655479e-07),
@@ -76,28 +76,41 @@ def _polynomial(coefficients: Sequence[float], x: Any) -> Any:
     return total
 
 
-def exp(e: Emitter, x: Any) -> Any:
-    """exp(x) = 2^n exp(r), with r within ln(2) / 2 of zero."""
+def _reduced(e: Emitter, x: Any, sign: int, shift: int) -> tuple[Any, Any]:
+    """r and 2^(n + shift), where x = r + sign n ln(2) and r is within ln(2) / 2 of zero.
+
+    The power is zero from 2^-127, and infinite at 2^128.
+    """
     lanes = lanes_of(x)
-    bounded = at_most(e, at_least(e, x, -86.9), 89.0)
-    # Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits.
-    shifted = e.let(bounded * 1.44269504 + 12582912.0)
-    n = e.let(shifted - 12582912.0)
-    r = e.let(n * 2.12194440e-4 + (n * -0.693359375 + bounded))
-    bits = tir.reinterpret(vector_type("uint32", lanes), shifted)
-    half_scale = (bits + splat(126, "uint32", lanes)) << splat(23, "uint32", lanes)
-    result = _polynomial([2 * c for c in _EXP], r) * tir.reinterpret(vector_type("float32", lanes), half_scale)
-    return tir.Select(tir.LT(x, like(x, -86.9)), like(x, 0), result)
+    # Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits with the exponent's bias.
+    magic = 12582912.0 + 127 + shift
+    rounded = e.let(x * (sign * 1.44269504) + magic)
+    n = e.let(rounded - magic)
+    r = e.let(n * (sign * 2.12194440e-4) + (n * (sign * -0.693359375) + x))
+    bits = tir.reinterpret(vector_type("uint32", lanes), rounded) << splat(23, "uint32", lanes)
+    return r, tir.reinterpret(vector_type("float32", lanes), bits)
+
+
+def exp(e: Emitter, x: Any) -> Any:
+    r, half_power = _reduced(e, at_most(e, at_least(e, x, -87.3), 89.0), sign=1, shift=-1)
+    return _polynomial([2 * c for c in _EXP], r) * half_power
+
+
+def sigmoid(e: Emitter, x: Any) -> Any:
+    r, power = _reduced(e, at_most(e, at_least(e, x, -88.7), 40.0), sign=-1, shift=0)
+    return like(x, 1) / (_polynomial([c * (-1) ** i for i, c in enumerate(_EXP)], r) * power + 1.0)
 
 
 def _odd_ratio(fit: Sequence[Sequence[float]], limit: float) -> Callable[[Emitter, Any], Any]:
     """x P(x^2) / Q(x^2), for a function that is 1 in float32 from `limit` on."""
 
     def function(e: Emitter, x: Any) -> Any:
-        bounded = at_most(e, at_least(e, x, -limit), limit)
+        words = vector_type("uint32", lanes_of(x))
+        bounded = at_most(e, e.let(tir.abs(x)), limit)
         square = e.let(bounded * bounded)
-        ratio = e.let(bounded * _polynomial(fit[0], square) / _polynomial(fit[1], square))
-        return at_most(e, at_least(e, ratio, -1.0), 1.0)
+        ratio = at_most(e, e.let(bounded * _polynomial(fit[0], square) / _polynomial(fit[1], square)), 1.0)
+        sign = tir.reinterpret(words, x) & splat(1 << 31, "uint32", lanes_of(x))
+        return tir.reinterpret(compat.dtype_of(x), tir.reinterpret(words, ratio) | sign)
 
     return function
 
@@ -105,10 +118,6 @@ def _odd_ratio(fit: Sequence[Sequence[float]], limit: float) -> Callable[[Emitte
 # A little past the fitted range the ratios exceed 1, so the limits are exact.
 tanh = _odd_ratio(_TANH, 10.0)
 erf = _odd_ratio(_ERF, 4.2)
-
-
-def sigmoid(e: Emitter, x: Any) -> Any:
-    return like(x, 1) / (exp(e, e.let(x * -1.0)) + 1.0)
 
 
 def gelu(e: Emitter, x: Any) -> Any:

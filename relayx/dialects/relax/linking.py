@@ -6,10 +6,12 @@ own target, whatever the module is later built for.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import tvm
 from tvm import relax
 
@@ -21,6 +23,7 @@ from relayx.dialects.kernels import Kernel
 from relayx.dialects.relax.builder import RelaxBuilder, with_type
 from relayx.dialects.relax.reader import read_module
 from relayx.dialects.relax.scheduling import lower_remaining_ops
+from relayx.errors import Error
 from relayx.graph.edits import Edits
 
 
@@ -64,7 +67,19 @@ class _Machine:
         if self._main is None:
             self._vm = relax.VirtualMachine(self._library, tvm.cpu())
             self._main = self._vm["main"]
-        return _flat(self._main(*tensors))
+        try:
+            return _flat(self._main(*tensors))
+        except Exception as error:
+            if not (found := re.search(r"\((\d+) vs\. (\d+)\).*match_cast error", str(error))):
+                raise
+            raise Error(
+                f"the model needs two extents to be equal, but these inputs make them {found[1]} and {found[2]}; "
+                "check that the inputs fit one another, and are not longer than the model allows"
+            ) from error
+
+    def kernel(self, symbol: str, kinds: Sequence[tuple[Any, np.dtype]]) -> Callable[[list[np.ndarray]], None]:
+        function = self._library.get_function(symbol, query_imports=True)
+        return lambda arrays: function(*arrays)
 
     def libraries(self) -> list[Any]:
         return code.libraries(self._library)

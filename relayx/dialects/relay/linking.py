@@ -24,6 +24,7 @@ from relayx.dialects.attributes import of_function
 from relayx.dialects.kernels import Kernel
 from relayx.dialects.relay.bounds import check_takes
 from relayx.dialects.relay.builder import RelayBuilder
+from relayx.dialects.relay.calls import Call
 from relayx.dialects.relay.inference import typed
 from relayx.dialects.relay.reader import read, read_module
 from relayx.dialects.rewriting import Rewriter
@@ -137,6 +138,9 @@ class _Machine:
         set_input("main", *tensors, *probe)
         result = invoke("main")
         return _flat(result[0] if probe else result)
+
+    def kernel(self, symbol: str, kinds: Sequence[tuple[Any, np.dtype]]) -> Call:
+        return Call(self._library.get_function(symbol, query_imports=True), kinds)
 
     def libraries(self) -> list[Any]:
         return code.libraries(self._library)

@@ -19,6 +19,7 @@ from relayx.compat import tir
 
 #: Elements of a row that one task takes.
 _CHUNK = 2048
+_INTERLEAVED = 4
 
 
 def read(e: Emitter, view: View, columns: Size, row: Any, column: Any, lanes: int) -> Any:
@@ -39,6 +40,8 @@ class Epilogue:
         maps = [member for member in kernel.members if isinstance(member, Map)]
         #: A rough count of its operations for each element.
         self.cost = 1 + sum(12 if member.is_costly else 1 for member in maps)
+        #: How many vectors to take at once. A long chain of dependent operations would leave units idle.
+        self.registers = _INTERLEAVED if any(member.is_costly for member in maps) else 1
 
     def __call__(self, row: Any, column: Any, lanes: int, anchored: Any = None) -> None:
         e, kernel = self._e, self._kernel
@@ -59,13 +62,13 @@ class Epilogue:
                 e.memory(member).store(row * self._columns + column, value)
 
 
-def sweep(e: Emitter, rows: Size, columns: Size, cost: int) -> Iterator[tuple[Any, Any, int]]:
+def sweep(e: Emitter, rows: Size, columns: Size, cost: int, registers: int = 1) -> Iterator[tuple[Any, Any, int]]:
     """Visit every vector of a table. Yields its row, its first column and its lanes."""
     chunks = ceil_div(columns, _CHUNK)
     with e.loop(rows * chunks, work=rows * columns * cost) as task:
         row, chunk = map(e.let, divide(task, chunks))
         for width in e.pieces(chunk, columns, _CHUNK):
-            for column, lanes in e.spans(width, e.machine.lanes):
+            for column, lanes in e.spans(width, e.machine.lanes * registers):
                 yield row, chunk * _CHUNK + column, lanes
 
 
@@ -76,7 +79,7 @@ def _longest_rows(size: Size, views: Sequence[View]) -> Size:
 def emit_chain(e: Emitter, kernel: Kernel) -> None:
     columns = _longest_rows(kernel.size, kernel.outside_views())
     epilogue = Epilogue(e, kernel, columns)
-    for row, column, lanes in sweep(e, kernel.size // columns, columns, epilogue.cost):
+    for row, column, lanes in sweep(e, kernel.size // columns, columns, epilogue.cost, epilogue.registers):
         epilogue(row, column, lanes)
 
 

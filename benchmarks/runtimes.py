@@ -1,0 +1,80 @@
+"""How each contender loads FOLDER/model.onnx. Each returns its name, and a function of the named inputs."""
+
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+Run = Callable[[dict[str, np.ndarray]], Any]
+Loaded = tuple[str, Run]
+
+
+def relayx(folder: Path, threads: int, file: str = "model.onnx", target: str | None = None) -> Loaded:
+    import relayx
+
+    model = relayx.compile(folder / file, target=target)
+    return f"relayx ({relayx.compat.GENERATION.title()})", lambda feed: model(**feed)
+
+
+def saved(folder: Path, threads: int, file: str) -> Loaded:
+    sys.modules["torch"] = None  # TVM imports it wherever it is installed.
+    import relayx
+
+    model = relayx.Model.load(folder / file)
+    return f"relayx ({relayx.compat.GENERATION.title()})", lambda feed: model(**feed)
+
+
+def onnxruntime(folder: Path, threads: int) -> Loaded:
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    session = onnxruntime.InferenceSession(folder / "model.onnx", options, providers=["CPUExecutionProvider"])
+    return "ONNX Runtime", lambda feed: session.run(None, feed)
+
+
+def openvino(folder: Path, threads: int, isa: str = "ALL") -> Loaded:
+    os.environ["ONEDNN_MAX_CPU_ISA"] = isa
+    import openvino
+
+    settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+    request = openvino.Core().compile_model(folder / "model.onnx", "CPU", settings).create_infer_request()
+    return "OpenVINO", lambda feed: request.infer(feed)[0]
+
+
+def pytorch(folder: Path, threads: int, compiled: bool = False) -> Loaded:
+    import torch
+
+    from benchmarks.pytorch import equivalent
+
+    torch.set_num_threads(threads)
+    torch.set_grad_enabled(False)
+    module = equivalent(folder / "model.onnx")
+    module = torch.compile(module, options={"freezing": True}) if compiled else module
+    tensors = {name: torch.from_numpy(array) for name, array in np.load(folder / "feed.npz").items()}
+    return "torch.compile" if compiled else "PyTorch", lambda _: module(**tensors)
+
+
+def stock(folder: Path, threads: int) -> Loaded:
+    """TVM's own build at its highest level for this CPU, untuned."""
+    os.environ["TOPHUB_LOCATION"] = "NONE"
+    import logging
+
+    import tvm
+
+    import relayx
+    from relayx import compat, targets
+
+    logging.getLogger("autotvm").setLevel(logging.ERROR)
+    mod, target = relayx.load(folder / "model.onnx"), targets.resolve()
+    with tvm.transform.PassContext(opt_level=3):
+        if compat.HAS_RELAY:
+            from tvm import relay
+
+            run = relay.create_executor("graph", mod, tvm.cpu(), target).evaluate()
+        else:
+            run = tvm.relax.VirtualMachine(tvm.compile(mod, target), tvm.cpu())["main"]
+    return f"TVM ({compat.GENERATION.title()})", lambda feed: run(*map(compat.tensor, feed.values())).numpy()
