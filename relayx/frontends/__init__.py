@@ -13,6 +13,8 @@ from relayx.frontends.formats import Format, format_of
 from relayx.frontends.inputs import Inputs, fix_shapes, module_signature
 from relayx.frontends.module_json import from_json
 from relayx.frontends.onnx import from_onnx
+from relayx.frontends.onnx.tensors import check_size
+from relayx.frontends.relay_text import from_relay_text
 
 __all__ = ["load"]
 
@@ -43,7 +45,9 @@ def load(source: Any, inputs: Inputs = None) -> tvm.IRModule:
 
             return from_tflite(source, inputs)
         case "json":
-            source = from_json(source)
+            source = _within_limits(from_json(source))
+        case "relay":
+            source = _within_limits(from_relay_text(source))
     if not isinstance(source, tvm.IRModule):
         raise Error(
             f"cannot load a {type(source).__name__}: pass the path of a model's file, an onnx.ModelProto, "
@@ -52,6 +56,13 @@ def load(source: Any, inputs: Inputs = None) -> tvm.IRModule:
     if inputs is not None:
         fix_shapes(module_signature(source), inputs)
     return source
+
+
+def _within_limits(module: tvm.IRModule) -> tvm.IRModule:
+    if "main" in module:
+        for item in module_signature(module):
+            check_size(item.shape or (), f"input {item.name!r}")
+    return module
 
 
 def _is_from_torch(source: Any, depth: int = 2) -> bool:

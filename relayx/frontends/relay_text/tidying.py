@@ -1,0 +1,182 @@
+"""Rewrites printed Relay as a module that TVM's parser takes, and notes the names that this loses.
+
+The parser knows only plain names, ignores span comments, keeps the first of two bindings of one number, and can
+crash on a name that is not defined. So variables are renamed and checked here. Each token that can end an
+expression also ends a line, which lets the spans that the parser gives be traced back to the comments.
+"""
+
+import re
+from dataclasses import dataclass, field
+
+from relayx.errors import Error
+from relayx.frontends.formats import RELAY_START
+from relayx.frontends.onnx.support import MOST_NODES
+
+DEEPEST = 200  # brackets inside one another
+
+_TOKEN = re.compile(
+    r"""(?P<comment>/\*.*?\*/|//[^\n]*|\#\[version[^\]]*\])|\s+|"[^"\n]*"|meta\[(?P<table>[\w.]+)\]\[(?P<entry>\d+)\]
+    |%\d+\b(?P<binds>(?=\s*=[^=]))?|@[^\s,;()\[\]{}]+|[A-Za-z_][\w.]*|\d[\d.]*e\+\d+f\b|.""",
+    re.DOTALL | re.VERBOSE,
+)
+_DECLARED = re.compile(r"%[^%\n]+?(?=\s*:\s|:Tensor\[|\s*(/\*|[,)={]|;\s))")
+_IN_PATTERN = re.compile(r"[^\n{;=]*(/\*.*\*/[^\n{;=]*)?=>")  # the left of an arm of `match`
+_SPAN = re.compile(r"span=(.*?)(:\d+:\d+)?\s*\*/$", re.DOTALL)
+_CLOSERS = {")": "(", "]": "[", "}": "{"}
+_LARGEST_FLOAT = 3.4028235e38
+
+
+@dataclass
+class Token:
+    text: str
+    line: int  # in the user's text
+    layer: str = ""  # of the expression that it ends
+    means: "Token | None" = None  # for a numbered variable, the token that ends its value
+
+
+@dataclass
+class Tidied:
+    lines: list[Token]  # one for each line of the new text; one without a span comment has its line as its layer
+    names: dict[str, str]  # the printed name of each variable
+    entries: dict[str, int]  # how many entries of each table of the metadata are needed
+
+    @property
+    def text(self) -> str:
+        return "\n".join(token.text for token in self.lines)
+
+
+def tidy(text: str) -> Tidied:
+    """Lines before the program are dropped, and so is all after the end of a Markdown fence."""
+    text = text.translate({0x201C: '"', 0x201D: '"'})
+    start = found.start() if (found := RELAY_START.search(text)) else 0
+    scanner = _Scanner(text[start:].partition("```")[0], line=text.count("\n", 0, start) + 1)
+    scanner.scan()
+    lines: list[Token] = []
+    pending = ""
+    for token in _as_module(scanner.tokens):
+        pending += token.text
+        if token.means or token.text in (")", ";", "}") or token.layer:
+            end = token.means or token
+            lines.append(Token(pending, token.line, end.layer or f"line {end.line}"))
+            pending = ""
+    lines.append(Token(pending, scanner.line, f"line {scanner.line}"))
+    return Tidied(lines, {new[1:]: old[1:] for old, new in scanner.names.items()}, scanner.entries)
+
+
+def _as_module(tokens: list[Token]) -> list[Token]:
+    """A bare function becomes `main`, and so does a bare expression, with its free variables as parameters."""
+    first = next((token for token in tokens if token.text.strip()), Token("def", 1))
+    head = [Token('#[version = "0.0.5"] ', first.line)]
+    if first.text == "fn":
+        first.text = "def @main"
+    if first.text.startswith(("def", "type", "extern")):
+        return head + tokens
+    params: list[Token] = []
+    body: list[Token] = []
+    into = body
+    for token in tokens:
+        if token.text == "free_var":
+            into = params
+        elif into is params and token.text == ";":
+            params.append(Token(", ", token.line))
+            into = body
+        else:
+            into.append(token)
+    opening, middle = Token("def @main(", first.line), Token(") {", first.line)
+    return [*head, opening, *params[:-1], middle, *body, Token("}", tokens[-1].line)]
+
+
+@dataclass
+class _Scanner:
+    text: str
+    line: int
+    tokens: list[Token] = field(default_factory=list)
+    names: dict[str, str] = field(default_factory=dict)
+    entries: dict[str, int] = field(default_factory=dict)
+    last: Token = field(default_factory=lambda: Token("", 0))  # that is not white space
+    visible: dict[str, int] = field(default_factory=dict)  # the names in scope, oldest first, with their depths
+    lengths: set[int] = field(default_factory=set)  # of the names
+    globals: dict[str, str] = field(default_factory=lambda: {"@main": "@main"})
+    numbered: dict[str, Token] = field(default_factory=dict)
+    opened: list[tuple[str, bool]] = field(default_factory=list)  # brackets, and whether they hold parameters
+    unfinished: dict[int, tuple[str, str]] = field(default_factory=dict)  # the binding under way at each depth
+    awaits_params: bool = False
+    calls: int = 0
+
+    def scan(self) -> None:
+        position = 0
+        while match := _TOKEN.match(self.text, position):
+            old = match[0]
+            if old == "%":
+                old = self._name_at(position)
+                self._add(self.names[old])
+            elif match["comment"]:
+                self.last.layer = span[1] if (span := _SPAN.search(old)) else self.last.layer
+            elif old.isspace():
+                self.tokens.append(Token(" ", self.line))
+            elif old[0] == "%":
+                self._number(old, binds=match["binds"] is not None)
+            else:
+                if table := match["table"]:
+                    self.entries[table] = max(self.entries.get(table, 0), int(match["entry"]) + 1)
+                self._track(old)
+                self._add(self._spelling(old))
+            position += len(old)
+            self.line += old.count("\n")
+        if self.opened or self.unfinished or self.last.text in (";", ""):
+            raise Error("it ends too early; paste all of it")
+
+    def _add(self, text: str, means: Token | None = None) -> None:
+        self.last = Token(text, self.line, means=means)
+        self.tokens.append(self.last)
+
+    def _spelling(self, old: str) -> str:
+        if old[0] == "@" and not re.fullmatch(r"@[A-Za-z_]\w*", old, re.ASCII):
+            return self.globals.setdefault(old, f"@g{len(self.globals)}_" + re.sub(r"\W", "_", old[1:], flags=re.ASCII))
+        is_double = old[0].isdigit() and old.endswith("f") and float(old[:-1]) > _LARGEST_FLOAT
+        return old + "64" if is_double else old  # attributes are doubles, printed as if they were floats
+
+    def _name_at(self, position: int) -> str:
+        """A name may hold any punctuation, so a use is the longest name that was declared."""
+        is_parameter = self.opened and self.opened[-1][1] and self.last.text in ("(", ",")
+        declares = is_parameter or self.last.text in ("let", "free_var") or _IN_PATTERN.match(self.text, position)
+        if declares and (found := _DECLARED.match(self.text, position)):
+            self.names.setdefault(found[0], f"%v{len(self.names)}")
+            self.visible.setdefault(found[0], len(self.opened))
+            self.lengths.add(len(found[0]))
+            return found[0]
+        for length in sorted(self.lengths, reverse=True):
+            name, after = self.text[position : position + length], self.text[position + length : position + length + 1]
+            if name in self.visible and not re.match(r"[\w:]", after):
+                return name
+        raise self._undefined(re.split(r"[\s,)]", self.text[position : position + 80])[0])
+
+    def _number(self, old: str, binds: bool) -> None:
+        if binds:
+            self.unfinished[len(self.opened)] = old, f"%{len(self.tokens)}"
+            self._add(f"%{len(self.tokens)}")
+        elif old in self.numbered:
+            self._add(self.numbered[old].text, self.numbered[old].means)
+        else:
+            raise self._undefined(old)
+
+    def _undefined(self, name: str) -> Error:
+        return Error(f"line {self.line} uses {name}, which is not defined before it; paste all of the text")
+
+    def _track(self, text: str) -> None:
+        """Follow the brackets, and the ends of bindings."""
+        if text in ("fn", "def"):
+            self.awaits_params = True
+        elif text in _CLOSERS.values():
+            self.opened.append((text, self.awaits_params and text == "("))
+            self.awaits_params &= text == "["
+            self.calls += text == "("
+            if len(self.opened) > DEEPEST or self.calls > MOST_NODES:
+                raise Error(f"it is over the limit of {MOST_NODES:,} nodes or {DEEPEST} levels of nesting; split it")
+        elif text in _CLOSERS and (not self.opened or self.opened.pop()[0] != _CLOSERS[text]):
+            raise Error(f"line {self.line} has a {text!r} that closes nothing; paste all of the text")
+        elif text == "}":
+            while self.visible and next(reversed(self.visible.values())) > len(self.opened):
+                self.visible.popitem()
+        elif text == ";" and (binding := self.unfinished.pop(len(self.opened), None)):
+            self.numbered[binding[0]] = Token(binding[1], self.line, means=self.last.means or self.last)
