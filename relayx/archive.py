@@ -73,7 +73,7 @@ def write(path: str | os.PathLike[str], contents: Contents) -> None:
 
 
 def read(path: str | os.PathLike[str]) -> Contents:
-    name = os.fspath(path)
+    name = files.name_of(path)
     try:
         with zipfile.ZipFile(name) as archive:
             fields = json.loads(archive.read(_MANIFEST))

@@ -11,15 +11,25 @@ from typing import BinaryIO
 from relayx.errors import Error
 
 
+def name_of(path: str | os.PathLike[str]) -> str:
+    if not isinstance(path, str | os.PathLike) or "\0" in os.fspath(path):
+        raise Error(f"{path!r} is not a path; give the name of a file")
+    return os.fspath(path)
+
+
 def check_writable(path: str | os.PathLike[str]) -> Path:
     """Fail early on what would stop `replacing`. Returns the file that a link points to."""
-    target = Path(os.path.realpath(path))
-    if target.is_dir():
-        raise Error(f"cannot write {os.fspath(path)!r}: it is a folder; give a file name")
-    if target.exists() and not target.is_file():
-        raise Error(f"cannot write {os.fspath(path)!r}: it is not a regular file; give another name")
-    if not target.parent.is_dir():
-        raise Error(f"cannot write {os.fspath(path)!r}: its folder does not exist; create it first")
+    name = name_of(path)
+    target = Path(os.path.realpath(name))
+    try:
+        if target.is_dir():
+            raise Error(f"cannot write {name!r}: it is a folder; give a file name")
+        if target.exists() and not target.is_file():
+            raise Error(f"cannot write {name!r}: it is not a regular file; give another name")
+        if not target.parent.is_dir():
+            raise Error(f"cannot write {name!r}: its folder does not exist; create it first")
+    except OSError as error:
+        raise Error(f"cannot write {name!r}: {error.strerror}; give another name") from None
     return target
 
 

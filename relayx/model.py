@@ -140,7 +140,9 @@ def _ports(mod: Any) -> tuple[list[Port], list[Port]]:
     inputs = [_port(node.native.name, node.type) for node in graph.inputs]
     results = graph.result.type.tensors()
     if any(node.type == type(node.type)() or node.type.fields is not None for node in graph.inputs):
-        raise Error("a parameter of `main` is not a tensor; pass the fields of a tuple one by one")
+        raise Error(
+            "a parameter of `main` is a tuple, a shape or the like; a Model takes tensors, so give it only those"
+        )
     if dynamic := [node.native.name for node in graph.inputs if not node.type.has_only((int, Symbolic))]:
         warnings.warn(
             f"{', '.join(dynamic)}: the shape is dynamic, and such ops get TVM's generic kernels, which are "
@@ -162,7 +164,7 @@ def _kernels(dispatched: Any) -> dict[str, dict[str, Any]]:
     graphs = dialects.of(dispatched).read_module(dispatched)
     found = [of_function(dispatched[name]) for name in graphs]
     found += [dict(node.attrs) for graph in graphs.values() for node in graph.walk() if node.op == "function"]
-    return {attrs[marks.NAME]: attrs for attrs in found if marks.DISPATCHED in attrs}
+    return {attrs[marks.NAME]: attrs for attrs in found if marks.NAME in attrs}
 
 
 def _sources(executable: Executable, c_sources: dict[str, str | None]) -> dict[str, str]:

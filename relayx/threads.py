@@ -39,6 +39,17 @@ def prepare() -> bool:
     return bool(_state.is_full)
 
 
+def _after_fork() -> None:
+    """The child has the parent's pool, but none of its threads. A new thread gets a new pool."""
+    _spare_thread.cache_clear()
+    if hasattr(_state, "is_full"):
+        _state.is_full = False
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
 def _cores() -> list[int]:
     return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
 

@@ -19,9 +19,22 @@ def run_compiler(arguments: Sequence[str | Path], purpose: str) -> None:
             f"{purpose} needs a C compiler and linker, and none was found (tried {tried}); "
             "install gcc or clang, or name one in the variable CC"
         )
-    done = subprocess.run([*command, *map(str, arguments)], capture_output=True, text=True, errors="replace")
+    _run([*command, *arguments], purpose)
+
+
+def keep_global(obj: Path, symbol: str, purpose: str) -> None:
+    """Make all else that an object file defines private to it."""
+    program = shutil.which("objcopy") or shutil.which("llvm-objcopy")
+    if program is None:
+        raise Error(f"{purpose} needs objcopy or llvm-objcopy, and neither was found; install binutils")
+    _run([program, f"--keep-global-symbol={symbol}", obj], purpose)
+
+
+def _run(command: Sequence[str | Path], purpose: str) -> None:
+    done = subprocess.run([*map(str, command)], capture_output=True, text=True, errors="replace")
     if done.returncode:
-        lines = done.stderr.splitlines() or [f"exit status {done.returncode}"]
+        lines = [line for line in done.stderr.splitlines() if not line.endswith((":", "exit status"))]
+        lines = lines or [f"exit status {done.returncode}"]
         raise Error(f"{purpose} failed: {next((line for line in lines if 'error' in line), lines[0])}")
 
 

@@ -5,7 +5,19 @@ import sys
 import numpy as np
 import pytest
 import tvm
-from ir import RELAY, assert_close, const, inner_functions, is_op, module, partitioned, random, run_stock, wildcard
+from ir import (
+    RELAY,
+    assert_close,
+    const,
+    inner_functions,
+    is_op,
+    module,
+    partitioned,
+    random,
+    relax_only,
+    run_stock,
+    wildcard,
+)
 from tvm import te
 
 import relayx
@@ -158,3 +170,51 @@ def test_a_package_registers_a_back_end_by_entry_point(tmp_path, monkeypatch):
     assert [region.backend for region in relayx.regions(partitioned(MOD, "acme"))] == ["acme"]
     with pytest.raises(relayx.Error, match=r"'broken'.*AttributeError"):
         partitioned(MOD, "broken")
+
+
+def test_regions_of_c_keep_their_globals_and_helpers_apart(tmp_path):
+    def codegen(region):
+        factor = {"abs": 2, "negative": 3}[region.nodes[0].op]
+        return f"""float weights[] = {{{factor}}};
+__attribute__((noinline)) float scaled(float x) {{ return x * weights[0] + {factor}; }}
+void {region.name}(float *x, float *y) {{ for (int i = 0; i < 8; i++) y[i] = scaled(x[i]); }}"""
+
+    mod = module(lambda net, x: (net.abs(x), net.negative(x)), x=(8,))
+    model = relayx.compile(mod, backends=[Backend("c", ops=["abs", "negative"], codegen=codegen)])
+    model.save(tmp_path / "model")
+    for each in (model, relayx.Model.load(tmp_path / "model")):
+        assert_close(each(X), [X * 2 + 2, X * 3 + 3])
+
+
+def test_one_shared_kernel_serves_different_weights():
+    def codegen(region):
+        assert not any(node.is_constant for node in region.inputs)
+        return np.add
+
+    shift = Pattern("shift", patterns.op("add", patterns.wildcard(), patterns.constant()))
+    mod = module(lambda net, x: net.add(net.sin(net.add(x, const(X))), const(Y)), x=(8,))
+    mod = partitioned(mod, Backend("shifter", patterns=[shift], constants="pass", codegen=codegen), share=True)
+    assert len(relayx.regions(mod)) == 1
+    assert_close(run_stock(relayx.transform.Dispatch()(mod), X), np.sin(X + X) + Y)
+
+
+@relax_only
+def test_tir_may_take_symbolic_shapes():
+    def codegen(region):
+        (n,) = region.variables
+        x = te.placeholder((n,))
+        return te.create_prim_func([x, n, te.compute((n,), lambda i: -x[i])])
+
+    n = compat.tir.Var("n", "int64")
+    mod = module(lambda net, x: net.negative(x), x=(n,))
+    model = relayx.compile(mod, backends=[Backend("any", ops=["negative"], codegen=codegen, symbolic_shapes=True)])
+    assert [region.backend for region in relayx.regions(model.module)] == ["any"]
+    assert_close([model(X), model(X[:3])], [-X, -X[:3]])
+    with pytest.raises(relayx.Error, match="only TIR can take symbolic shapes"):
+        relayx.compile(mod, backends=[Backend("any", ops=["negative"], codegen=as_python, symbolic_shapes=True)])
+
+
+@relax_only
+def test_a_region_with_no_generator_keeps_its_ops_after_dispatch():
+    mod = relayx.transform.Dispatch()(partitioned(MOD, Backend("plain", ops=["add", "multiply"])))
+    assert [region.ops for region in relayx.regions(mod)] == [["add", "multiply"]]

@@ -235,7 +235,7 @@ def test_a_model_of_one_region_runs_on_the_callers_arrays():
     g = Onnx()
     x, y = g.input(300, 200), g.input(200)
     total = g.Add(g.Mul(y, g.random(200)), x)
-    source = g.model(g.Exp(total), g.Neg(y), total)
+    source = g.model(g.Exp(total), g.ReduceMax(total, np.array([0])), total)
     model = relayx.compile(source)
     assert model._manifest.shortcut is not None
     expected = reference(source, g.feed)
@@ -275,3 +275,23 @@ try:
 except relayx.Error as error:
     print(error)"""
     assert "TVM is not installed; install relayx[relax]" in python(script)
+
+
+def test_a_model_runs_in_a_forked_child(saved):
+    script = """import multiprocessing, sys, numpy, relayx
+model = relayx.Model.load(sys.argv[1])
+arrays = numpy.ones((64, 300), "float32"), numpy.ones(300, "float32")
+expected = model(*arrays)[0]
+child = multiprocessing.get_context("fork").Process(target=lambda: sys.exit(int((model(*arrays)[0] != expected).any())))
+child.start()
+child.join(20)
+print(child.exitcode)
+child.kill()"""
+    assert python(script, saved, TVM_NUM_THREADS="2", PYTHONWARNINGS="ignore") == "0"
+
+
+@pytest.mark.parametrize("path", [None, "a\0b", "a" * 300])
+def test_an_impossible_path_is_an_error(model, path):
+    for use in (model.save, relayx.Model.load):
+        with pytest.raises(relayx.Error, match=r"not a path|too long"):
+            use(path)

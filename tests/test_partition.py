@@ -223,6 +223,18 @@ def test_a_faulty_check_is_reported(check, message):
         (lambda: Backend("npu", max_ops=0), "positive"),
         (lambda: "gpu", r"no back end named 'gpu' \(known: .*cpu"),
         (lambda: [Backend("npu"), Backend("npu")], "two different back ends"),
+        (lambda: Backend("b", dtypes=["fp32"]), "such as 'float32', not 'fp32'"),
+        (lambda: Backend("b", dtypes=np.float32), "such as 'float32'"),
+        (lambda: Backend("b", ops={"abs": True}), "a check or None"),
+        (lambda: Backend("b", patterns=CONV_RELU.pattern), "wrap each"),
+        (lambda: patterns.op("abs", wildcard()), "do not mix"),
+        (
+            lambda: partitioned(
+                module(lambda net, x: net.abs(x), x=(4,)),
+                Backend("b", patterns=[Pattern("p", patterns.op("abs").where(lambda node: 1 / 0))]),
+            ),
+            "'b': matching 'p' raised ZeroDivisionError",
+        ),
     ],
 )
 def test_a_bad_declaration_is_an_error(make, message):
@@ -298,3 +310,9 @@ def test_random_graphs_give_maximal_regions_that_form_a_dag(seed):
             values.append((UNARY | BINARY)[name](*(values[i] for i in sources)))
         assert_close(run_stock(result, X), [values[index] for index in outputs])
         assert_close(relayx.compile(result)(X), [values[index] for index in outputs])
+
+
+def test_a_match_never_takes_its_own_value_as_an_input():
+    pattern = Pattern("square", is_op("multiply")(is_op("sin")(wildcard()), wildcard()))
+    mod = partitioned(module(lambda net, x: net.multiply(s := net.sin(x), s), x=(4,)), Backend("b", patterns=[pattern]))
+    assert causes(mod) == [(name, "b", "square", "overlap") for name in ("sin", "multiply")]

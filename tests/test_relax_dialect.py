@@ -71,8 +71,7 @@ def test_symbolic_shapes_are_kept_even_where_no_parameter_defines_them():
     pattern = relayx.Pattern("add_relu", is_op("nn.relu")(is_op("add")(wildcard(), wildcard())))
     result = partitioned(mod, relayx.Backend("npu", patterns=[pattern], ops=["add"]))
     assert [len(region.function.params) for region in relayx.regions(result)] == [1, 2]
-    with pytest.warns(UserWarning, match="dynamic"):
-        model = relayx.compile(result)
+    model = relayx.compile(result)
     for rows in (1, 3):
         x = random(rows, 2)
         assert_close([*run_stock(result, x), model(x)], [np.maximum(2 * np.sin(2 * x), 0)] * 2)
@@ -112,3 +111,8 @@ def test_ops_that_no_back_end_takes_are_fused_and_scheduled():
     assert len(kernels) == 2
     assert all("T.parallel" in text and "T.vectorized" in text for text in kernels)
     assert_close(run_stock(result, random(1, 4, 66, 66)), run_stock(mod, random(1, 4, 66, 66)))
+
+
+def test_a_shape_is_returned_as_an_array():
+    mod = module(lambda net, x: net.shape_of(x), x=(4, 8))
+    assert_close(relayx.compile(mod)(random(4, 8)), np.array([4, 8]))

@@ -101,3 +101,11 @@ def test_an_ill_formed_or_ill_typed_module_is_an_error(capfd):
     with pytest.raises(relayx.Error, match="does not type-check"):
         relayx.transform.Partition("cpu")(tvm.IRModule.from_expr(x + ir.var("y", shape=(3,))))
     assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize("ops", [["add", "nn.dropout", "sin"], ["nn.dropout"]])
+def test_dropout_is_no_side_effect(ops):
+    x = ir.var("x", shape=(4,))
+    mod = partitioned(tvm.IRModule.from_expr(ir.nn.dropout(ir.sin(x)) + x), relayx.Backend("b", ops=ops))
+    assert len(relayx.regions(mod)) == 1
+    assert_close(run_stock(mod, X), np.sin(X) + X)

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
-from ir import assert_close, const, module, op_calls, partitioned, random, run_stock, well_formed
+from ir import assert_close, const, module, op_calls, partitioned, random, relax_only, run_stock, well_formed
+from oracle import Onnx
 
 import relayx
 
@@ -80,3 +81,22 @@ def test_a_cut_after_an_op_with_several_results():
 def test_an_unknown_name_lists_the_nearest():
     with pytest.raises(relayx.Error, match=r"named 'secnd' \(nearest: 'second'"):
         relayx.split(MOD, "secnd")
+
+
+def test_a_layer_with_several_results_hands_on_all():
+    g = Onnx()
+    x = g.input(4, 8)
+    left, right = g.Split(x, axis=1, num_outputs=2, count=2)
+    parts = relayx.split(relayx.load(g.model(g.Sub(left, right))), left, outputs=left)
+    halves = np.split(g.feed[x], 2, axis=1)
+    assert op_calls(parts.stages[1].module["main"]) == ["subtract"]
+    assert_close(run(parts, g.feed[x]), [halves[0] - halves[1], *halves])
+
+
+@relax_only
+def test_a_stage_gets_an_input_that_tells_its_symbolic_extents():
+    n = relayx.compat.tir.Var("n", "int64")
+    mod = module(lambda net, a: net.reshape(net.sin(net.reshape(a, (n * 8,), layer="flat")), (n, 2, 4)), a=(n, 8))
+    parts = relayx.split(mod, "flat")
+    assert wires(parts.stages[1].inputs) == [(None, 0), (0, 0)]
+    assert_close(run(parts, random(3, 8)), np.sin(random(3, 8)).reshape(3, 2, 4))

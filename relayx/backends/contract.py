@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,8 @@ from relayx.graph.forms import Match
 from relayx.graph.view import Node
 
 Check = Callable[[Match], str | None]
+
+_DTYPE = re.compile(r"bool|(u?int|b?float|e\dm\d_float)\d+\w*|custom\[.+")
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,7 +105,7 @@ class Backend:
         if not isinstance(name, str) or not name:
             raise Error("a Backend takes its name first, as in Backend('npu', ops=['add'])")
         self.name = name
-        self.patterns = (patterns,) if isinstance(patterns, Pattern) else tuple(patterns)
+        self.patterns = tuple(patterns) if isinstance(patterns, Iterable) else (patterns,)
         self.ops = dict(ops) if isinstance(ops, Mapping) else dict.fromkeys(_names(ops))
         self.codegen = codegen
         self.target = target
@@ -120,6 +123,10 @@ class Backend:
             return "wrap each of `patterns` as relayx.Pattern(name, pattern)"
         if not all(isinstance(name, str) for name in self.ops):
             return "`ops` takes names, such as 'nn.relu'"
+        if not all(check is None or callable(check) for check in self.ops.values()):
+            return "`ops` maps each name to a check or None"
+        if odd := [name for name in self.dtypes or () if not (isinstance(name, str) and _DTYPE.fullmatch(name))]:
+            return f"`dtypes` takes TVM's names, such as 'float32', not {odd[0]!r}"
         if self.codegen is not None and not callable(self.codegen):
             return "`codegen` must be a function of a Subgraph"
         if self.constants not in ("embed", "pass"):
@@ -133,4 +140,4 @@ class Backend:
 
 
 def _names(names: Iterable[str]) -> Iterable[str]:
-    return [names] if isinstance(names, str) else names
+    return names if isinstance(names, Iterable) and not isinstance(names, str) else [names]

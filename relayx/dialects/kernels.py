@@ -72,7 +72,8 @@ def _compile_c(kernel: Kernel) -> Any:
         source, obj, shared = (Path(name, f"{kernel.c_symbol}.{suffix}") for suffix in ("c", "o", "so"))
         source.write_text(kernel.c_source, encoding="utf-8")
         purpose = f"{kernel.title}: compiling the generated C"
-        toolchain.run_compiler(["-O3", "-fPIC", "-c", source, "-o", obj], purpose)
+        toolchain.run_compiler(["-O3", "-fPIC", "-fno-common", "-c", source, "-o", obj], purpose)
+        toolchain.keep_global(obj, kernel.c_symbol, purpose)
         toolchain.run_compiler(["-shared", obj, "-o", shared, "-lm"], purpose)
         try:
             getattr(ctypes.CDLL(str(shared), mode=ctypes.RTLD_GLOBAL), kernel.c_symbol)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 
+from relayx.errors import Error
 from relayx.graph.view import Node
 from relayx.graph.vocabulary import spellings
 
@@ -115,4 +116,6 @@ def constant() -> Form:
 
 def op(name: str, *inputs: Form) -> Form:
     """A call of the named op. With no `inputs`, whatever its inputs are."""
+    if not isinstance(name, str) or not all(isinstance(item, Form) for item in inputs):
+        raise Error("patterns.op takes an op's name, then patterns from relayx.patterns; they do not mix with TVM's")
     return Apply(name, lambda node: name in spellings(node.native_op or node.op), inputs or None)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from relayx.errors import Error
@@ -85,7 +85,7 @@ class Claims:
                 self.reasons[node] = reason
 
     def _try_pattern(self, backend: Claimant, name: str, matcher: Matcher, check: Check | None, root: Node) -> None:
-        for match in matcher.matches(root):
+        for match in _matches(backend.name, name, matcher, root):
             if self._offer(Claim(backend, match, is_composite=True), check):
                 return
         if miss := matcher.near_miss:
@@ -124,6 +124,8 @@ class Claims:
                 )
             if node.block != match.root.block:
                 return "overlap", f"a side effect or the end of a block follows its {node.op}"
+            if node in match.inputs:
+                return "overlap", f"the result of its {node.op} would also be an input of the match"
             escapes = node.is_output or any(user not in match.nodes for user in node.users)
             if escapes and node is not match.root:
                 return "overlap", f"the result of its {node.op} is also read outside the match"
@@ -138,6 +140,13 @@ class Claims:
                     if backend.extents and not tensor.has_only(backend.extents):
                         return "shape", "a shape is not known at compile time"
         return None
+
+
+def _matches(backend: str, name: str, matcher: Matcher, root: Node) -> Iterator[Match]:
+    try:
+        yield from matcher.matches(root)
+    except Exception as error:
+        raise Error(f"back end {backend!r}: matching {name!r} raised {type(error).__name__}: {error}") from error
 
 
 def _ask(backend: str, check: Check | None, match: Match) -> tuple[str, str] | None:

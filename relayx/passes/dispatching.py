@@ -14,7 +14,7 @@ from relayx.dialects.kernels import UNALIGNED, Kernel
 from relayx.errors import Error
 from relayx.graph import marks
 from relayx.graph.forms import Match
-from relayx.graph.view import Graph, Node, Symbolic
+from relayx.graph.view import Graph, Native, Node, Symbolic
 from relayx.graph.vocabulary import spellings
 from relayx.partition.claiming import Claimant, Claims
 from relayx.partition.matching import Matcher
@@ -53,8 +53,9 @@ def dispatch(mod: Any, target: Any, backends: Sequence[Backend] | None) -> Any:
         name, graph = region.name, graphs[region.name]
         if backend is not None and backend.codegen is None:
             targets.resolve(backend.target)
+            functions[name] = mod[name].with_attr(marks.DISPATCHED, json.dumps(region.ops))
             continue
-        _learn_constants(graph, calls.get(name, []))
+        varying = _learn_constants(graph, calls.get(name, []))
         if backend is not None:
             matches = _recorded_matches(name, mod[name], graph, claimant_of(backend))
         elif _is_self_contained(graph, calls.get(name)):
@@ -62,6 +63,8 @@ def dispatch(mod: Any, target: Any, backends: Sequence[Backend] | None) -> Any:
             backend, matches = next((offer for offer in offers if offer[1]), (None, []))
         if backend is None:
             continue
+        for parameter, native in varying.items():
+            parameter.op, parameter.native = "input", native
         own_target = target if backend.target is None else targets.resolve(backend.target)
         kernel = kernels[name] = generate(backend, _subgraph(name, graph, matches, own_target))
         functions[name] = mod[name].with_attr(_marks(region, backend, kernel))
@@ -102,14 +105,19 @@ def _call_sites(graphs: Mapping[str, Graph]) -> dict[str, list[Node | None]]:
     return sites
 
 
-def _learn_constants(graph: Graph, calls: Sequence[Node | None]) -> None:
-    """Show a parameter as the constant that every call passes for it, so that weights can still be packed."""
-    if not calls or None in calls:
-        return
-    for position, parameter in enumerate(graph.inputs, start=1):
+def _learn_constants(graph: Graph, calls: Sequence[Node | None]) -> dict[Node, Native]:
+    """Show a parameter for which every call passes a constant as one, so that patterns match and weights are packed.
+
+    Returns those whose constant differs between calls, and what they were. A code generator must see inputs.
+    """
+    varying = {}
+    for position, parameter in enumerate(graph.inputs if calls and None not in calls else (), start=1):
         first, *others = (call.operands[position] for call in calls if call)
-        if first.is_constant and all(other.native.expr.same_as(first.native.expr) for other in others):
+        if first.is_constant and all(other.is_constant for other in others):
+            if not all(other.native.expr.same_as(first.native.expr) for other in others):
+                varying[parameter] = parameter.native
             parameter.op, parameter.native = first.op, first.native
+    return varying
 
 
 def _is_self_contained(graph: Graph, calls: Sequence[Node | None] | None) -> bool:

@@ -53,17 +53,18 @@ def regions(mod: Any) -> list[Region]:
     return found
 
 
-def isolate(mod: Any, name: str) -> Any:
+def isolate(mod: Any, name: str | Region) -> Any:
     """A standalone module whose `main` is the named function, with all that it refers to and nothing else."""
     modules.check_module(mod, "isolate")
     dialect = dialects.of(mod)
     graphs = dialect.read_module(mod)
+    name = name.name if isinstance(name, Region) else str(name)
     if name not in graphs:
         near = difflib.get_close_matches(str(name), list(graphs), n=3, cutoff=0)
         raise Error(f"the module has no function named {name!r} (nearest: {', '.join(near)}); see relayx.regions")
     needed = modules.reachable(graphs, modules.globals_read(graphs[name]))
     if any(marks.DISPATCHED in of_function(mod[other]) for other in (name, *needed)):
-        raise Error(f"{name} is already compiled; isolate it before Dispatch")
+        raise Error(f"{name} is already compiled; use the module from before Dispatch")
     functions = {mod.get_global_var(other): mod[other] for other in needed}
     main = mod[name]
     if name != "main":

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from relayx import dialects
+from relayx import compat, dialects
 from relayx.dialects import modules
 from relayx.dialects.ordering import through_tuples
 from relayx.dialects.rewriting import Rewriter
 from relayx.errors import Error
 from relayx.graph.edits import Edits
-from relayx.graph.view import FREE, Graph, Node
+from relayx.graph.view import FREE, Graph, Node, Symbolic
 from relayx.passes.extraction import extract
 from relayx.passes.inspection import isolate
 
@@ -65,8 +65,8 @@ def split(mod: Any, at: str | Iterable[str], *, outputs: str | Iterable[str] = (
     mod = dialect.typed(extract(mod))
     graph = dialect.read_module(mod)["main"]
     named = _named(graph)
-    cuts = sorted({_find(named, name) for name in _listed(at)}, key=lambda node: node.index)
-    extras = [part for name in _listed(outputs) for part in _tensors(_find(named, name))]
+    cuts = sorted((_find(named, name) for name in _listed(at)), key=lambda nodes: nodes[-1].index)
+    extras = [node for name in _listed(outputs) for node in _find(named, name)]
     results = list(through_tuples([graph.result, *extras]))
     parts = _parts(graph, cuts, results)
 
@@ -79,6 +79,9 @@ def split(mod: Any, at: str | Iterable[str], *, outputs: str | Iterable[str] = (
         ]
         for number, nodes in enumerate(parts)
     ]
+    for number, nodes in enumerate(parts):
+        earlier = [*graph.inputs, *(node for part in parts[:number] for node in part)]
+        reads[number] += _defining_extents(nodes, reads[number], earlier)
     crossing = {node for nodes in reads for node in nodes} | set(results)
     wires = {node: Wire(None, index) for index, node in enumerate(graph.inputs)}
     stages = []
@@ -100,45 +103,72 @@ def split(mod: Any, at: str | Iterable[str], *, outputs: str | Iterable[str] = (
 
 
 def _listed(names: str | Iterable[str]) -> list[str]:
-    return [names] if isinstance(names, str) else list(names)
+    return list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
 
 
 def _label(node: Node) -> str:
     return f"the layer {node.source!r}" if node.source else f"a {node.op}"
 
 
-def _named(graph: Graph) -> dict[str, Node]:
-    """A layer that became several nodes ends with the last of them. Layers and regions go before variables."""
+def _named(graph: Graph) -> dict[str, list[Node]]:
+    """The results of each layer, region and variable. A variable's name counts for least."""
     nodes = [node for node in graph.nodes if node.op not in FREE and node.op != "input"]
-    named = {node.native.name: node for node in nodes if node.native.reference is not node.native.expr}
-    named |= {node.source: node for node in nodes if node.source}
+    named = {node.native.name: [node] for node in nodes if node.native.reference is not node.native.expr}
+    layers: dict[str, list[Node]] = {}
+    for node in nodes:
+        if node.source and node.op != "tuple":
+            layers.setdefault(node.source, []).append(node)
     calls = [node for node in nodes if node.op == "call" and node.operands[0].op == "global"]
-    return named | {node.operands[0].attrs["name"]: node for node in calls}
+    return named | layers | {node.operands[0].attrs["name"]: [node] for node in calls}
 
 
-def _find(named: dict[str, Node], name: str) -> Node:
-    if name not in named:
+def _find(named: dict[str, list[Node]], name: str) -> list[Node]:
+    """The values that a layer hands on. Of a tuple, those are the items that the model reads."""
+    if not isinstance(name, str) or name not in named:
         near = ", ".join(map(repr, difflib.get_close_matches(str(name), list(named), n=3, cutoff=0))) or "none"
         raise Error(
-            f"`main` has no layer, region or variable named {name!r} (nearest: {near}); "
-            "to cut at a layer inside a region, split before Partition"
+            f"`main` has no layer, region or variable named {name!r} (nearest: {near}); a layer that computes "
+            "nothing, such as Identity, is not kept, and to reach one inside a region, split before Partition"
         )
-    return named[name]
+    inside = dict.fromkeys(part for node in named[name] for part in (node, *_items(node)))
+
+    def leaves(node: Node) -> bool:
+        return node.is_output or any(leaves(user) if user.op == "tuple" else user not in inside for user in node.users)
+
+    return [node for node in inside if leaves(node)] or named[name][-1:]
 
 
-def _tensors(node: Node) -> list[Node]:
-    """The node, or those items of its tuple that the model reads."""
+def _items(node: Node) -> list[Node]:
     items = {user.attrs["index"]: user for user in node.users if user.op == "tuple_item"}
-    return [items[index] for index in sorted(items)] if items else [node]
+    return [items[index] for index in sorted(items)]
 
 
-def _parts(graph: Graph, cuts: Sequence[Node], results: Sequence[Node]) -> list[list[Node]]:
+def _defining_extents(nodes: Sequence[Node], inputs: Sequence[Node], earlier: Sequence[Node]) -> list[Node]:
+    """Further inputs, whose shapes give the symbolic extents that a stage uses and its own inputs do not give."""
+
+    def extents(node: Node) -> list[Symbolic]:
+        return [n for kind in node.type.tensors() for n in kind.shape or () if isinstance(n, Symbolic)]
+
+    def defined(node: Node) -> set[Any]:
+        return {n.expr for n in extents(node) if isinstance(n.expr, compat.tir.Var)}
+
+    missing = {variable for node in (*inputs, *nodes) for n in extents(node) for variable in n.variables}
+    missing = missing.difference(*map(defined, inputs))
+    added = []
+    for node in earlier:
+        if missing and node.type.dtype and missing & defined(node):
+            added.append(node)
+            missing -= defined(node)
+    return added
+
+
+def _parts(graph: Graph, cuts: Sequence[list[Node]], results: Sequence[Node]) -> list[list[Node]]:
     """The nodes of each stage. Side effects stay in order, and the items of a tuple with what made it."""
     left = {node for node in graph.nodes if node.op not in FREE and node.op not in ("input", "tuple")}
     parts = []
     for cut in cuts:
         taken = []
-        stack = [*through_tuples([cut]), *(node for node in graph.nodes[: cut.index] if node.has_effect)]
+        stack = [*through_tuples(cut), *(node for node in graph.nodes[: cut[-1].index] if node.has_effect)]
         while stack:
             if (node := stack.pop()) in left:
                 left.remove(node)

@@ -15,7 +15,7 @@ import numpy as np
 import tvm
 from tvm import relax
 
-from relayx import toolchain
+from relayx import compat, toolchain
 from relayx.dialects import kernels as code
 from relayx.dialects import modules
 from relayx.dialects.attributes import of_function
@@ -89,6 +89,8 @@ class _Machine:
 
 
 def _flat(value: Any) -> list[Any]:
+    if isinstance(value, tuple | int | float):  # A shape, or a scalar.
+        return [compat.tensor(np.array(value, "float64" if isinstance(value, float) else "int64"))]
     return [value] if isinstance(value, tvm.runtime.Tensor) else [leaf for item in value for leaf in _flat(item)]
 
 

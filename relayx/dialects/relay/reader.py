@@ -87,7 +87,8 @@ class _Visitor(relay.ExprVisitor):
             key = callee.handle.value
             if key not in self._ops:
                 name = plain(callee.name)
-                self._ops[key] = name, view_name(name), bool(callee.get_attr("TOpIsStateful"))
+                # Relay calls dropout stateful, but only ever builds it as the identity.
+                self._ops[key] = name, view_name(name), bool(callee.get_attr("TOpIsStateful")) and name != "nn.dropout"
             entry.native_op, entry.op, entry.has_effect = self._ops[key]
         else:
             entry.op = "call"
