@@ -1,6 +1,6 @@
 """Runs the `onnx` package's node tests through `relayx.compile`, each in a process of its own.
 
-python benchmarks/onnx_conformance.py [--every N] [PATTERN]
+python benchmarks/onnx_conformance.py [--every N] [--constants] [PATTERN]
 """
 
 import argparse
@@ -9,6 +9,7 @@ import re
 import sys
 import warnings
 from collections import Counter
+from dataclasses import replace
 from multiprocessing.connection import Connection
 
 import numpy as np
@@ -73,8 +74,8 @@ def _is_plain(value: object) -> bool:
     return isinstance(value, np.ndarray) and value.dtype.isbuiltin == 1 and value.dtype.kind in "biuf"
 
 
-def prepare(case: TestCase, twin: TestCase) -> tuple[onnx.ModelProto, dict[str, np.ndarray]]:
-    """The model with its structural operands bound, and the rest. `twin` has the op before expansion."""
+def with_constants(case: TestCase, twin: TestCase) -> TestCase:
+    """The test with its structural operands as initializers. `twin` has the op before expansion."""
     model = onnx.ModelProto()
     model.CopyFrom(case.model)
     feed = {info.name: array for info, array in zip(model.graph.input, case.data_sets[0][0], strict=True)}
@@ -82,14 +83,13 @@ def prepare(case: TestCase, twin: TestCase) -> tuple[onnx.ModelProto, dict[str, 
         for index in STRUCTURAL.get("Reduce" if node.op_type.startswith("Reduce") else node.op_type, []):
             if index < len(node.input) and (name := node.input[index]) in feed:
                 model.graph.initializer.append(onnx.numpy_helper.from_array(feed.pop(name), name))
-    return model, feed
+    return replace(case, model=model, data_sets=[(list(feed.values()), case.data_sets[0][1])])
 
 
-def judge(case: TestCase, cases: dict[str, TestCase]) -> tuple[str, str]:
+def judge(case: TestCase) -> tuple[str, str]:
     """Whether a test is right, refused or wrong, and why."""
-    model, feed = prepare(case, cases.get(case.name.partition("_expanded")[0], case))
     try:
-        results = relayx.compile(model, feed)(*feed.values())
+        results = relayx.compile(case.model)(*case.data_sets[0][0])
     except relayx.Error as error:
         return "refused", str(error)
     try:
@@ -106,14 +106,14 @@ def judge(case: TestCase, cases: dict[str, TestCase]) -> tuple[str, str]:
     return "right", ""
 
 
-def _report(pipe: Connection, case: TestCase, cases: dict[str, TestCase]) -> None:
-    pipe.send(judge(case, cases))
+def _report(pipe: Connection, case: TestCase) -> None:
+    pipe.send(judge(case))
 
 
-def judge_apart(case: TestCase, cases: dict[str, TestCase]) -> tuple[str, str]:
+def judge_apart(case: TestCase) -> tuple[str, str]:
     """Any exception but `relayx.Error` is a crash, like a signal."""
     ours, theirs = multiprocessing.Pipe()
-    child = multiprocessing.get_context("fork").Process(target=_report, args=(theirs, case, cases))
+    child = multiprocessing.get_context("fork").Process(target=_report, args=(theirs, case))
     child.start()
     child.join()
     return ours.recv() if child.exitcode == 0 else ("crashed", f"exit code {child.exitcode}")
@@ -123,11 +123,13 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pattern", nargs="?", default="", help="run the tests whose names match")
     parser.add_argument("--every", type=int, default=1, help="run every Nth of them")
+    parser.add_argument("--constants", action="store_true", help="make shapes, axes and pads initializers first")
     args = parser.parse_args()
     cases = {case.name: case for case in plain_cases()}
     tally: Counter[str] = Counter()
     for name in [name for name in cases if re.search(args.pattern, name)][:: args.every]:
-        verdict, reason = judge_apart(cases[name], cases)
+        case, twin = cases[name], cases.get(name.partition("_expanded")[0], cases[name])
+        verdict, reason = judge_apart(with_constants(case, twin) if args.constants else case)
         tally[verdict] += 1
         if verdict != "right":
             print(f"{verdict:8}{name}: {reason[:300]}", flush=True)

@@ -157,8 +157,7 @@ def test_the_models_own_functions():
 
 
 def test_a_sample_of_the_node_tests():
-    cases = {case.name: case for case in plain_cases()}
-    sample = [name for name in cases if "_expanded" not in name][::50]
-    verdicts = {name: judge(cases[name], cases) for name in sample}
+    sample = plain_cases()[::60]
+    verdicts = {case.name: judge(case) for case in sample}
     assert not {name: reason for name, (verdict, reason) in verdicts.items() if verdict == "wrong"}
     assert sum(verdict == "right" for verdict, _ in verdicts.values()) >= 0.7 * len(sample)

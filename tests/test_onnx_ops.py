@@ -5,6 +5,7 @@ import onnx
 import onnxruntime
 import pytest
 from onnx import helper
+from oracle import Onnx
 
 import relayx
 
@@ -164,6 +165,9 @@ OTHERS = [
     case("DynamicQuantizeLinear", 11, Fed(f32(0, 0)), outputs=3),
     case("ArgMax", 13, Fed(np.zeros(3, "uint8"))),
     case("Concat", 13, fed(2, 0), fed(2, 3), axis=1),
+    case("MatMul", 13, fed(3, 2, 0), fed(0, 4)),
+    case("ReduceSum", 13, fed(2, 3), Fed(ints())),
+    case("CumSum", 14, fed(2, 3, 2), Fed(np.int32(-2)), reverse=1),
 ]
 
 
@@ -175,6 +179,16 @@ def test_op(op, opset, operands, outputs, attrs):
 @pytest.mark.parametrize("op, opset, operands, outputs, attrs", FOLDABLE)
 def test_op_on_constants(op, opset, operands, outputs, attrs):
     assert_like_onnx_runtime(*single_op(op, opset, operands, outputs, attrs, fold=True))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_comparing_ops_keep_nan(dtype):
+    x, y = np.array([np.nan, 1, -7], dtype), np.array([2, np.nan, 3], dtype)
+    graph = Onnx()
+    a, b, low, high = graph.input(value=x), graph.input(value=y), np.array(-2, dtype), np.array(0.5, dtype)
+    outputs = [graph.Max(a, b), graph.Min(a, b), graph.Relu(a), graph.Clip(a, low, high), graph.Clip(a, low)]
+    expected = [np.maximum(x, y), np.minimum(x, y), np.maximum(x, 0), x.clip(low, high), x.clip(low)]
+    np.testing.assert_array_equal(relayx.compile(graph.model(*outputs))(x, y), expected)
 
 
 def test_integer_division_never_traps():

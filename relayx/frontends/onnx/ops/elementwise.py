@@ -1,6 +1,7 @@
 """Arithmetic, logic and casts."""
 
 import functools
+import math
 
 import numpy as np
 
@@ -10,11 +11,10 @@ from relayx.frontends.onnx.tensors import dtype_of
 from relayx.frontends.onnx.values import Value, constant, emit
 
 _LARGEST = float(np.finfo("float32").max)  # Relay's clip takes this for no bound at all
-_SERIES_BELOW = 1e-4  # three terms are then good to 12 digits, as the direct form is above it
 
 
 @arithmetic("""
-    Neg Floor Ceil Sqrt Exp Log Erf Sigmoid Tanh Relu IsNaN
+    Neg Floor Ceil Sqrt Exp Log Erf Sigmoid Tanh IsNaN
     Sin Cos Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh
 """)
 @rule("""
@@ -23,6 +23,18 @@ _SERIES_BELOW = 1e-4  # three terms are then good to 12 digits, as the direct fo
 """)
 def plain(*inputs: Value, op: str) -> Value:
     return emit(op, *inputs)
+
+
+def _keeping_nan(result: Value, *operands: Value) -> Value:
+    """TVM's comparisons can drop a NaN. The CPU back end's keep it, but those are for float32."""
+    for x in operands if result.dtype == "float64" and result.is_static else ():
+        result = tk.where(emit("IsNaN", x), x, result)
+    return result
+
+
+@arithmetic("Relu")
+def relu(x: Value) -> Value:
+    return _keeping_nan(emit("Relu", x), x)
 
 
 @rule("Identity")
@@ -136,6 +148,8 @@ def bit_shift(x: Value, amount: Value, *, direction: str) -> Value:
 @arithmetic("Sum Mean Max Min")
 def variadic(*inputs: Value, op: str) -> Value:
     result = functools.reduce(functools.partial(emit, op if op in ("Max", "Min") else "Add"), inputs)
+    if op in ("Max", "Min"):
+        return _keeping_nan(result, *inputs)
     return result / len(inputs) if op == "Mean" else result
 
 
@@ -146,12 +160,16 @@ def reciprocal(x: Value) -> Value:
 
 @arithmetic("Log1p Expm1")
 def near_zero(x: Value, *, op: str) -> Value:
-    wide = x.astype("float64")
+    """Near zero the direct forms cancel, so a series takes over, with enough terms for the type."""
+    orders = range(1, 17 if x.dtype == "float64" else 9)
     if op == "Log1p":
-        direct, series = emit("Log", wide + 1), wide * (1 + wide * (wide / 3 - 0.5))
+        direct, reach, coefficients = emit("Log", x + 1), 0.1, [-((-1) ** n) / n for n in orders]
     else:
-        direct, series = emit("Exp", wide) - 1, wide * (1 + wide * (wide / 6 + 0.5))
-    return tk.where(emit("Abs", wide) < _SERIES_BELOW, series, direct).astype(x.dtype)
+        direct, reach, coefficients = emit("Exp", x) - 1, 0.5, [1 / math.factorial(n) for n in orders]
+    series = x * coefficients.pop()
+    for coefficient in reversed(coefficients):
+        series = (series + coefficient) * x
+    return tk.where(emit("Abs", x) < reach, series, direct)
 
 
 @arithmetic("Clip")
@@ -159,6 +177,6 @@ def clip(x: Value, min: Value | float | None = None, max: Value | float | None =
     low, high = (None if bound is None else tk.reshape(x.like(bound), []) for bound in (min, max))
     limits = [float(bound.array) for bound in (low, high) if bound and bound.array is not None]
     if x.is_float and len(limits) == 2 and -_LARGEST < limits[0] <= limits[1] < _LARGEST:
-        return emit("Clip", x, low=limits[0], high=limits[1])
-    x = tk.maximum(x, low) if low else x
-    return tk.minimum(x, high) if high else x
+        return _keeping_nan(emit("Clip", x, low=limits[0], high=limits[1]), x)
+    raised = tk.maximum(x, low) if low else x
+    return _keeping_nan(tk.minimum(raised, high) if high else raised, x)

@@ -14,6 +14,9 @@ def matmul(a: Value, b: Value) -> Value:
     left, right = a.shape[-1], b.shape[-2]
     if isinstance(left, int) and isinstance(right, int) and left != right:
         raise tk.invalid(f"it multiplies {left} columns by {right} rows")
+    if isinstance(left, int) and left == 0:  # a sum of no terms, on which Relay's kernel fails
+        rows, columns = [*tk.extents(a)[:-1], 1], [*tk.extents(b)[:-2], 1, tk.extent(b, -1)]
+        return tk.broadcast_to(a.like(0), rows) + tk.broadcast_to(b.like(0), columns)
     return emit("MatMul", a, b)
 
 

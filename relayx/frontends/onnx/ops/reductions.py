@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from relayx.frontends.onnx.ops import toolkit as tk
-from relayx.frontends.onnx.ops.elementwise import absolute
-from relayx.frontends.onnx.ops.indexing import gather_elements
+from relayx.frontends.onnx.ops.elementwise import absolute, near_zero
+from relayx.frontends.onnx.ops.indexing import gather, gather_elements
 from relayx.frontends.onnx.ops.registry import arithmetic
 from relayx.frontends.onnx.values import Value, constant, emit
 
@@ -80,7 +80,10 @@ def position_of_extreme(x: Value, *, axis: int = 0, keepdims: int = 1, select_la
 
 @arithmetic("CumSum CumProd")
 def running(x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0, op: str) -> Value:
-    along = tk.axis_of(tk.fixed(axis, "axis").item(), x.rank)
+    if axis.array is None:  # the result's shape does not depend on it, so each is computed and one is picked
+        each = [running(x, constant(n), exclusive=exclusive, reverse=reverse, op=op) for n in range(x.rank)]
+        return gather(tk.stack(each, 0), tk.reshape(axis, []))
+    along = tk.axis_of(axis.array.item(), x.rank)
     x = tk.flip(x, along) if reverse else x
     if exclusive:
         x = _delayed(x, along, 1, 0 if op == "CumSum" else 1)
@@ -92,7 +95,18 @@ def running(x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0, op: 
     return tk.flip(x, along) if reverse else x
 
 
-def _delayed(x: Value, axis: int, steps: int, fill: int) -> Value:
+@arithmetic("LogCumSumExp")
+def running_log_sum_exp(x: Value, *, axis: int = 0) -> Value:
+    """In doubling steps, like CumProd. ONNX's own definition would unroll to a step for each element."""
+    along = tk.axis_of(axis, x.rank)
+    for step in range((tk.static([x.shape[along]])[0] - 1).bit_length()):
+        earlier = _delayed(x, along, 2**step, -math.inf)
+        gap = tk.where(x.equals(earlier), 0, emit("Abs", x - earlier))  # equal infinities have no difference
+        x = tk.maximum(x, earlier) + near_zero(emit("Exp", -gap), op="Log1p")
+    return x
+
+
+def _delayed(x: Value, axis: int, steps: int, fill: float) -> Value:
     return tk.pad(x, [(steps, -steps) if other == axis else (0, 0) for other in range(x.rank)], fill)
 
 

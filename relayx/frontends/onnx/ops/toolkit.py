@@ -31,6 +31,8 @@ def fixed(operand: Any, name: str) -> np.ndarray:
         return np.asarray(operand)
     if operand.array is not None:
         return operand.array
+    if operand.is_static and 0 in operand.shape:
+        return np.empty(operand.shape, operand.dtype)
     if operand.entries is not None:
         raise NeedsShapes
     raise Error(
