@@ -119,13 +119,26 @@ def test_bad_inputs(inputs, message):
         (b"\n<!DOCTYPE html><html></html>", "web page"),
         (b"PK\x03\x04....", "PyTorch"),
         (b"\x80\x02}q\x00.", "pickled checkpoint"),
-        (b"\x1c\0\0\0TFL3", "TFLite"),
+        (b"\x1c\0\0\0TFL3", "damaged TFLite"),
+        (b"\xef\xbb\xbf<!-- sign in -->\n<html>", "web page"),
+        ("version https://git-lfs.github.com/spec/v1\r\n".encode("utf-16"), "git lfs pull"),
+        (b"\x1f\x8b\x08", "compressed"),
+        (b'\x02\0\0\0\0\0\0\0{"w": {}}', "safetensors"),
+        (b'{"hidden_size": 384}', "JSON, but not a module"),
+        (b"# from tvm.script import ir as I\n\n@I.ir_module\nclass Module:", "TVMScript"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_bad_files(tmp_path, content, message):
     (path := tmp_path / "model.onnx").write_bytes(content)
     assert message in refusal(path)
+
+
+def test_a_model_that_quotes_another_format_is_not_taken_for_it(tmp_path):
+    model = layer()
+    model.doc_string = "Made from\ndef @main(%x) {\n<html>"
+    (path := tmp_path / "model.relay").write_bytes(model.SerializeToString())
+    assert calls(relayx.load(path))
 
 
 def test_bad_sources(tmp_path):

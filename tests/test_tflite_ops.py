@@ -43,6 +43,12 @@ def test_convolutions(tmp_path, dtype):
     )
 
 
+def test_convolution_in_three_dimensions(tmp_path):
+    g = TFLite()
+    x, weights, bias = g.input((1, 4, 5, 6, 2)), g.random((2, 3, 2, 2, 3), "float32"), g.random(3, "float32")
+    g.check(tmp_path, g.CONV_3D(x, weights, bias, strideD=1, dilationDFactor=2, **window(SAME, (2, 1), RELU)), runs=2)
+
+
 @every_type
 def test_matrix_products(tmp_path, dtype):
     g = TFLite(1)

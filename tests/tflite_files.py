@@ -13,6 +13,7 @@ RELU, RELU_N1_TO_1, RELU6 = 1, 2, 3
 #: The options of each op whose name does not tell them.
 _OPTIONS = {
     "CONV_2D": "Conv2D",
+    "CONV_3D": "Conv3D",
     "DEPTHWISE_CONV_2D": "DepthwiseConv2D",
     "BATCH_MATMUL": "BatchMatMul",
     "MIRROR_PAD": "MirrorPad",

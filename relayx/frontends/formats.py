@@ -29,7 +29,7 @@ _BINARY_IMPOSTORS = {
 _TEXT_IMPOSTORS = {
     r"version https://git-lfs": "a Git LFS pointer, not the model: run `git lfs pull`",
     r"<(!doctype|!--|\?xml|html|head|body|meta|script|title)": "an HTML web page, not the model: download the raw file",
-    r"(#.*\s+)*(from tvm\.script|@I\.ir_module|@R\.function)": (
+    r"(#.*\n\s*)*(from tvm\.script|@I\.ir_module|@R\.function)": (
         "TVMScript, which is Python and is never run: pass the IRModule, or save it with tvm.ir.save_json"
     ),
     r'\{\s*"': "JSON, but not a module as tvm.ir.save_json writes it: pass the model's own file",

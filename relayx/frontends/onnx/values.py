@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -158,7 +158,7 @@ def constant(values: Any, dtype: str | None = None) -> Value:
 def emit(op: str, *inputs: Value, **attrs: Any) -> Value:
     """Apply a plain op: in NumPy if its operands are constant, else in TVM's IR."""
     if op in folding.BROADCASTING:
-        _check_broadcast(inputs)
+        check_broadcast(inputs)
     arrays = [value.array for value in inputs if value.array is not None]
     if len(arrays) == len(inputs) and (array := folding.fold(op, arrays, attrs)) is not None:
         return constant(array)
@@ -174,7 +174,7 @@ def emit(op: str, *inputs: Value, **attrs: Any) -> Value:
     return result
 
 
-def _check_broadcast(inputs: tuple[Value, ...]) -> None:
+def check_broadcast(inputs: Sequence[Value]) -> None:
     """Relay's type checker would print its complaint, and raise an error without it."""
     for sizes in itertools.zip_longest(*(reversed(value.shape) for value in inputs), fillvalue=1):
         if len({size for size in sizes if isinstance(size, int)} - {1}) > 1:

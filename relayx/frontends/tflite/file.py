@@ -23,6 +23,7 @@ except ImportError:
     raise Error("reading TFLite needs the package `tflite`: pip install tflite") from None
 
 _EMPTY_TABLE = b"\4\0\4\0\4\0\0\0"  # a flatbuffer table, at offset 4, in which every field has its default
+_BUILTIN_CODE = 10  # its place in the field table of an OperatorCode
 _NOT_FIELDS = re.compile(r"^(_|Init$|GetRootAs)|(BufferHasIdentifier|AsNumpy|IsNone|Length)$")
 
 
@@ -106,7 +107,10 @@ def _names(enumeration: type) -> dict[int, str]:
 
 
 def _op_name(code: Any) -> str:
-    number = max(code.BuiltinCode(), code.DeprecatedBuiltinCode())
+    """The larger of the two fields counts. The package's `BuiltinCode` can answer the other, and so ADD for any op."""
+    offset = code._tab.Offset(_BUILTIN_CODE)
+    [newer] = struct.unpack_from("<i", code._tab.Bytes, code._tab.Pos + offset) if offset else [0]
+    number = max(newer, code.DeprecatedBuiltinCode())
     name = _names(tflite.BuiltinOperator).get(number, f"op {number}")
     return f"custom op {(code.CustomCode() or b'').decode(errors='replace')!r}" if name == "CUSTOM" else name
 

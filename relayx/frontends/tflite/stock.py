@@ -6,7 +6,7 @@ from typing import Any
 
 from relayx.compat import HAS_RELAY
 from relayx.frontends.onnx.ops import toolkit as tk
-from relayx.frontends.onnx.values import Value, emit
+from relayx.frontends.onnx.values import Value, check_broadcast, emit
 from relayx.frontends.tflite.file import Graph, Operator
 from relayx.frontends.tflite.tensors import Tensor
 
@@ -25,6 +25,8 @@ def convert(graph: Graph, operator: Operator) -> Value:
     inputs = [graph.tensors[index] for index in operator.inputs]
     if not takes(operator.op, inputs):
         raise tk.unsupported(f"its form on {inputs[0].dtype}")
+
+    check_broadcast([x.value for x in inputs])
 
     def build(operands: list[Any], *builder: Any) -> Any:
         converter = _converter()(graph.native, graph.native.Subgraphs(0), None, *builder)

@@ -74,8 +74,8 @@ class Tensor:
         return parameters.reshape([-1] + [1] * (self.value.rank - 1 - self.axis))
 
     def _check_quantisation(self, channels: int) -> None:
-        is_usable = np.isfinite(self.scales).all() and (self.scales > 0).all() and (abs(self.zeros) < 256).all()
-        if not (is_usable and len(self.scales) and len(self.zeros)):
+        are_scales = np.isfinite(self.scales).all() and (self.scales >= 0).all() and self.scales.any()
+        if not (are_scales and len(self.zeros) and (abs(self.zeros) < 256).all()):
             raise Error(f"tensor {self.name!r} has no valid scale and zero point: quantise the model again")
         if {len(self.scales), len(self.zeros)} - {1, channels}:
             raise Error(f"tensor {self.name!r} cannot have a scale for each channel here: quantise it per tensor")

@@ -19,7 +19,7 @@ _PADDINGS = {0: "SAME_UPPER", 1: "VALID"}
 def windows(
     sizes: Sequence[int], kernel: Sequence[int], strides: Sequence[int], padding: int, dilations: Sequence[int] = (1, 1)
 ) -> list[Axis]:
-    if len(sizes) != 2 or min(*kernel, *strides, *dilations) < 1 or padding not in _PADDINGS:
+    if len(sizes) != len(strides) or min(*kernel, *strides, *dilations) < 1 or padding not in _PADDINGS:
         raise tk.invalid("its input's rank, kernel size, stride, dilation or padding is out of range")
     rows = zip(sizes, kernel, strides, dilations, strict=True)
     axes = [Axis(*row, before=0, after=0).auto_padded(_PADDINGS[padding]) for row in rows]

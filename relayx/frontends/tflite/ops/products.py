@@ -10,6 +10,7 @@ from relayx.frontends.onnx.ops import toolkit as tk
 from relayx.frontends.onnx.values import Value, emit
 from relayx.frontends.tflite import fixed_point as fx
 from relayx.frontends.tflite.ops.activations import bounded, bounds_of
+from relayx.frontends.tflite.ops.arithmetic import real
 from relayx.frontends.tflite.ops.pooling import window_attrs, windows
 from relayx.frontends.tflite.ops.registry import rule
 from relayx.frontends.tflite.tensors import Tensor
@@ -89,6 +90,30 @@ def conv(
         return emit("ConvNHWC", image, tk.transpose(taps, order), groups=groups, **attrs)
 
     return _convolution(product, x, weights, bias, order[3], out, fused_activation_function)
+
+
+@rule("CONV_3D")
+def conv_3d(
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None = None,
+    *,
+    padding: int,
+    stride_d: int,
+    stride_h: int,
+    stride_w: int,
+    dilation_d_factor: int,
+    dilation_h_factor: int,
+    dilation_w_factor: int,
+    fused_activation_function: int,
+) -> Value:
+    """The weights are DHWIO."""
+    video, taps = real(x, weights)
+    strides, dilations = [stride_d, stride_h, stride_w], [dilation_d_factor, dilation_h_factor, dilation_w_factor]
+    pads = window_attrs(windows(video.shape[1:-1], taps.shape[:3], strides, padding, dilations))["padding"]
+    video, taps = tk.transpose(video, [0, 4, 1, 2, 3]), tk.transpose(taps, [4, 3, 0, 1, 2])
+    result = convolution.conv(video, taps, strides=strides, dilations=dilations, pads=pads)
+    return bounded(_biased(tk.transpose(result, [0, 2, 3, 4, 1]), bias), bounds_of(fused_activation_function))
 
 
 @rule("TRANSPOSE_CONV")
