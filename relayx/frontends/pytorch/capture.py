@@ -14,7 +14,7 @@ from relayx.errors import Error, summary
 from relayx.frontends.inputs import Input, Inputs
 from relayx.frontends.pytorch import arguments
 from relayx.frontends.pytorch.program import ROOT, Program, declare, user_inputs
-from relayx.frontends.pytorch.replay import Replay
+from relayx.frontends.pytorch.scripted import Scripted
 
 DEEPEST = 100  # modules inside one another; the tracer spends several of Python's 1,000 frames on each
 
@@ -41,8 +41,8 @@ class _Flat(nn.Module):
 
 def capture(source: nn.Module | torch.jit.ScriptFunction, inputs: Inputs) -> Program:
     root = _copy(source, "", {})
-    signature = root.signature if isinstance(root, Replay) else inspect.signature(root.forward)
-    bound = arguments.bind(signature, inputs, root.traced_inputs() if isinstance(root, Replay) else {})
+    signature = root.signature if isinstance(root, Scripted) else inspect.signature(root.forward)
+    bound = arguments.bind(signature, inputs, root.traced_inputs() if isinstance(root, Scripted) else {})
     given = [leaf for leaf in pytree.tree_leaves(bound) if isinstance(leaf, Input)]
     weights = source.parameters() if isinstance(source, nn.Module) else ()
     usual = next((str(w.dtype).removeprefix("torch.") for w in weights if w.is_floating_point()), "float32")
@@ -66,7 +66,7 @@ def _export(model: _Flat, inputs: list[Input]) -> Program:
     examples = [torch.empty(item.shape, dtype=getattr(torch, str(item.dtype))) for item in inputs]  # type: ignore[arg-type]
     declared = [declare(item.name, example) for item, example in zip(inputs, examples, strict=True)]
     try:
-        with torch.inference_mode(False), torch.enable_grad():  # keeps nn.Transformer off its nested tensors
+        with torch.enable_grad():  # keeps nn.Transformer off its nested tensors
             exported = torch.export.export(model, tuple(examples), strict=False)
     except Error:
         raise
@@ -96,13 +96,24 @@ def _copy(source: Any, path: str, done: dict[int, nn.Module], depth: int = 0) ->
         for name, module in source.named_modules(prefix=path) if isinstance(source, nn.Module) else ():
             if module._c.hasattr("training"):  # freezing removes it
                 _check_mode(module, name)
-        return Replay(source, path)
+        return Scripted(source, path)
     if isinstance(source, torch.fx.GraphModule) and "eval" in vars(source):
         return source  # an exported program's: it has no mode, and its code only runs ops
     _check_mode(source, path)
+    if type(source).__module__.startswith(("torch.ao.nn.quantized.", "torch.ao.nn.intrinsic.quantized.")):
+        raise Error(f"layer {path!r} is quantised, which is not supported: pass the float model, or export it to ONNX")
     copy = done[id(source)] = object.__new__(type(source))
     vars(copy).update({k: v.copy() if isinstance(v, dict | list | set) else v for k, v in vars(source).items()})
     vars(copy).pop("_compiled_call_impl", None)
+    for tensors in (copy._parameters, copy._buffers):
+        for name, tensor in tensors.items():
+            if tensor is not None and tensor.is_meta:
+                raise Error(
+                    f"{f'{path}.{name}'.lstrip('.')!r} is on the meta device and has no values: load them first"
+                )
+            if tensor is not None and (tensor.is_inference() or not tensor.is_cpu):
+                moved = tensor.detach().to("cpu", copy=True)
+                tensors[name] = nn.Parameter(moved, tensor.requires_grad) if tensors is copy._parameters else moved  # type: ignore[assignment]
     for name, child in source._modules.items():
         if child is not None:
             copy._modules[name] = _copy(child, f"{path}.{name}".lstrip("."), done, depth + 1)

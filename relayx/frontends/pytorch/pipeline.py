@@ -22,7 +22,7 @@ from relayx.frontends.pytorch.decompositions import decomposed
 from relayx.frontends.pytorch.program import Program
 from relayx.frontends.pytorch.pt2_file import read_pt2
 from relayx.frontends.pytorch.script_file import read_torchscript
-from relayx.frontends.pytorch.support import check_support
+from relayx.frontends.pytorch.support import check_source, check_support
 from relayx.frontends.pytorch.walk import build
 
 _TRACING = threading.RLock()  # torch's tracer patches globals
@@ -31,10 +31,11 @@ _TRACING = threading.RLock()  # torch's tracer patches globals
 def load(source: Any, kind: str | None, inputs: Inputs) -> tvm.IRModule:
     """`kind` is the format of the file, if the source is one."""
     try:
-        with _TRACING, _quiet():
+        with _TRACING, _quiet(), torch.inference_mode(False), torch.autocast("cpu", enabled=False):
             if kind:
                 source = (read_pt2 if kind == "pt2" else read_torchscript)(Path(source))
             program = _program(source, inputs)
+            check_source(program.exported)
             program = replace(program, exported=decomposed(program.exported))
             check_support(program.exported)
             # A context of our own keeps the caller's instruments and disabled passes out of the import.

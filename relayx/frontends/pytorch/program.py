@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -85,13 +85,18 @@ def layer_name(node: fx.Node) -> str:
     path = path.removeprefix(ROOT).removeprefix(".")
     if path and not path.startswith("_empty_nn_module_stack"):
         return str(path)
-    origin: Any = node
-    sources = node.meta.get("from_node")
+    return str(origin(node).name)
+
+
+def origin(node: fx.Node) -> Any:
+    """What a node was before it was decomposed: its `name` and `target`."""
+    found, sources = node, node.meta.get("from_node")
     while sources:
-        origin, sources = sources[0], sources[0].from_node
-    return str(origin.name)
+        found, sources = sources[0], sources[0].from_node
+    return found
 
 
-def graphs(exported: ExportedProgram) -> Iterator[fx.Graph]:
-    """The program's graph and those of its branches."""
-    return (module.graph for module in exported.graph_module.modules() if isinstance(module, fx.GraphModule))
+def calls(exported: ExportedProgram) -> list[fx.Node]:
+    """The ops of a program, with those in its branches."""
+    modules = [module for module in exported.graph_module.modules() if isinstance(module, fx.GraphModule)]
+    return [node for module in modules for node in module.graph.nodes if node.op == "call_function"]

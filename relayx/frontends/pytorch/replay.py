@@ -4,7 +4,6 @@ Shapes are known by then, so branches and loops on them are decided here, and ea
 path of its layer. torch's own converter, TS2EPConverter, does neither.
 """
 
-import inspect
 import itertools
 import operator
 from collections.abc import Callable, Iterator
@@ -19,7 +18,6 @@ from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
 from relayx.errors import Error
-from relayx.frontends.inputs import Input
 from relayx.frontends.onnx.ops.control import check_steps
 from relayx.frontends.onnx.support import MOST_NODES
 from relayx.frontends.pytorch.program import LAYER
@@ -27,7 +25,7 @@ from relayx.frontends.pytorch.support import FILE_OPS
 
 _CALL = "relayx::call"  # a call of a method, hidden from the inliner
 
-# What torch.ops lacks, or would do to a copy of a container.
+# What torch.ops lacks.
 _PYTHON: dict[str, Callable[..., Any]] = {
     "prim::ListConstruct": lambda *items: list(items),
     "prim::TupleConstruct": lambda *items: items,
@@ -42,73 +40,50 @@ _PYTHON: dict[str, Callable[..., Any]] = {
     "aten::format": lambda text, *items: text.replace("{}", "%s") % tuple(map(str, items)),
     "aten::__is__": operator.is_,
     "aten::__isnot__": operator.is_not,
-    "aten::__getitem__": operator.getitem,
-    "aten::len": len,
-    "aten::append": lambda items, item: items.append(item) or items,
-    "aten::_set_item": lambda items, key, item: operator.setitem(items, key, item) or items,
-    "aten::Delete": operator.delitem,
+}
+# What it would do to a copy of a list or a dict, if at all.
+_CONTAINERS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(operator, name) for name in ("add", "mul", "eq", "ne", "__getitem__", "__contains__")},
+    "len": len,
+    "list": list,
+    "add_": operator.iadd,
+    "slice": lambda items, *bounds: items[slice(*bounds)],
+    "append": lambda items, item: items.append(item) or items,
+    "_set_item": lambda items, key, item: operator.setitem(items, key, item) or items,
+    "Delete": operator.delitem,
+    **{name: lambda items, name=name: list(getattr(items, name)()) for name in ("keys", "values", "items")},
     **{
-        f"aten::{name}": lambda items, *rest, name=name: getattr(items, name)(*rest)
-        for name in ("extend", "insert", "pop", "reverse", "clear", "update")
+        name: lambda items, *rest, name=name: getattr(items, name)(*rest)
+        for name in "extend insert pop reverse clear update get copy".split()
     },
 }
 _UNPACKING = ("prim::ListUnpack", "prim::TupleUnpack")
 
 
 @dataclass(frozen=True)
-class _Instance:
+class Instance:
     module: Any
     path: str
 
 
-class Replay(torch.nn.Module):
-    """A plain module that does what a TorchScript module or function does."""
+@dataclass(frozen=True)
+class _Undecided:
+    """The truth of a tensor that is only known at run time."""
 
-    def __init__(self, script: Any, path: str) -> None:
-        super().__init__()
-        self.owner = [_Instance(script._c, path)] if isinstance(script, torch.nn.Module) else []
-        if self.owner:  # a scripted LSTM has overloads, of which the first takes tensors
-            name = next((name for name in ("forward", "forward__0") if script._c._has_method(name)), None)
-            if name is None:
-                raise Error("the TorchScript module has no `forward`: call the method from one, and script that")
-            script = script._c._get_method(name)
-        self.method = script
-        self.signature = inspect.Signature(
-            [_parameter(argument) for argument in script.schema.arguments[len(self.owner) :]],
-            __validate_parameters__=False,
-        )
+    condition: torch.Tensor
 
-    def traced_inputs(self) -> dict[str, Any]:
-        """The arguments whose shapes a trace recorded."""
-        pairs = zip(self.signature.parameters, list(self.method.graph.inputs())[len(self.owner) :], strict=True)
-        found = {name: _traced(name, value.type()) for name, value in pairs}
-        return {name: items for name, items in found.items() if None not in pytree.tree_leaves(items)}
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        bound = self.signature.bind(*args, **kwargs)
-        bound.apply_defaults()
-        path = self.owner[0].path if self.owner else ""
-        return _Run().call(self.method, [*self.owner, *bound.arguments.values()], path)
+    def __bool__(self) -> bool:
+        return bool(self.condition)  # the tracer refuses
 
 
-def _parameter(argument: Any) -> inspect.Parameter:
-    default = argument.default_value if argument.has_default_value() else inspect.Parameter.empty
-    name = argument.name.replace(".", "_")
-    return inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=default)
+class Replay:
+    """One call of a script."""
 
-
-def _traced(name: str, kind: Any) -> Any:
-    if isinstance(kind, torch.TupleType):
-        return tuple(_traced(f"{name}_{index}", element) for index, element in enumerate(kind.elements()))
-    if isinstance(kind, torch.TensorType) and (sizes := kind.sizes()) is not None:
-        return Input(name, tuple(sizes), str(kind.dtype()).removeprefix("torch."))
-    return None
-
-
-class _Run:
     def __init__(self) -> None:
         self.visits = itertools.count()
         self.state: set[int] = set()  # the addresses of the script's own tensors
+        self.is_speculating = False  # inside a branch that may not be taken
+        self.picked: list[torch.Tensor] = []  # in the script, the result of such a branch is no copy
 
     def call(self, method: Any, args: list[Any], path: str) -> Any:
         graph = method.graph.copy()
@@ -130,6 +105,14 @@ class _Run:
 
     def _node(self, node: Any, args: list[Any], scope: dict[int, Any], path: str) -> Any:
         kind = node.kind()
+        if kind == "aten::Bool" and isinstance(args[0], FakeTensor):
+            return [_Undecided(args[0].reshape(()).bool())]
+        if kind == "aten::__not__" and isinstance(args[0], _Undecided):
+            return [_Undecided(~args[0].condition)]
+        if kind == "prim::If" and isinstance(args[0], _Undecided):
+            return self._both(node, args[0].condition, scope, path)
+        if self.is_speculating and _has_effect(node):
+            raise _data_dependent(path)
         if kind == "prim::If":
             return self._block(list(node.blocks())[0 if args[0] else 1], [], scope, path)
         if kind == "prim::Loop":
@@ -145,11 +128,11 @@ class _Run:
         if kind == "prim::Constant":
             with _untraced():
                 return [self._owned(node.output().toIValue())]
-        if kind == "prim::GetAttr" and isinstance(args[0], _Instance):
+        if kind == "prim::GetAttr" and isinstance(args[0], Instance):
             value = args[0].module.getattr(name := node.s("name"))
             is_module = isinstance(value, torch._C.ScriptModule)
-            return [_Instance(value, f"{args[0].path}.{name}".lstrip(".")) if is_module else self._owned(value)]
-        if kind == _CALL and isinstance(args[0], _Instance):
+            return [Instance(value, f"{args[0].path}.{name}".lstrip(".")) if is_module else self._owned(value)]
+        if kind == _CALL and isinstance(args[0], Instance):
             return [self.call(args[0].module._get_method(node.s("name")), args, args[0].path)]
         if kind == "prim::isinstance":
             actual = torch._C._jit_try_infer_type(args[0]).type()
@@ -157,6 +140,22 @@ class _Run:
         with traceback.annotate({LAYER: path}):
             result = _PYTHON[kind](*args) if kind in _PYTHON else self._op(node, args, path)
         return [result] if node.outputsSize() < 2 else result
+
+    def _both(self, node: Any, condition: torch.Tensor, scope: dict[int, Any], path: str) -> list[Any]:
+        """A branch on a tensor's value: both sides are computed, and the condition picks."""
+        outer, self.is_speculating = self.is_speculating, True
+        first, second = (self._block(block, [], scope, path) for block in node.blocks())
+        self.is_speculating = outer
+
+        def pick(a: Any, b: Any) -> Any:
+            if not all(isinstance(x, torch.Tensor) for x in (a, b)) or (a.shape, a.dtype) != (b.shape, b.dtype):
+                raise _data_dependent(path)
+            with traceback.annotate({LAYER: path}):
+                result = torch.where(condition, a, b)
+            self.picked += [a, b, result]
+            return result
+
+        return pytree.tree_map(pick, first, second)
 
     def _loop(self, body: Any, args: list[Any], scope: dict[int, Any], path: str) -> list[Any]:
         count, goes_on, *carried = args
@@ -174,11 +173,16 @@ class _Run:
         return value
 
     def _op(self, node: Any, args: list[Any], path: str) -> Any:
-        where = f"layer {path!r}" if path else "the script"
-        unsupported = Error(f"{where} uses {node.kind()}, which is not supported: pass the nn.Module, or a trace")
+        unsupported = Error(
+            f"{_where(path)} uses {node.kind()}, which is not supported: pass the nn.Module, or a trace"
+        )
         namespace, _, name = node.kind().partition("::")
         if node.schema() == "(no schema)" or name in FILE_OPS:
             raise unsupported
+        if name in _CONTAINERS and args and isinstance(args[0], list | dict):
+            return _CONTAINERS[name](*args)
+        if name in ("tensor", "as_tensor") and isinstance(args[0], list):
+            return _literal(*args[:2])
         schema = torch._C.parse_schema(node.schema())
         op = getattr(getattr(getattr(torch.ops, namespace), name), schema.overload_name or "default")
         tensors = _tensors_in(args)
@@ -187,20 +191,38 @@ class _Run:
         is_size = is_size and torch.Tag.nondeterministic_seeded not in op.tags
         for argument, value in zip(schema.arguments, args, strict=False):
             if argument.is_write and not isinstance(value, torch.Tensor):
-                if name != "add_":
-                    raise unsupported
-                return operator.iadd(*args)
+                raise unsupported
+            if argument.is_write and any(_shares_storage(value, other) for other in self.picked):
+                raise _data_dependent(path)
             if argument.is_write and _is_real(value) and (not is_size or _address(value) in self.state):
-                raise Error(f"{where} changes the module's own state: pass the state in and out as tensors")
+                raise Error(f"{_where(path)} changes the module's own state: pass the state in and out as tensors")
         if not is_size:
             with _untraced():  # the tracer keeps a reference, and the script may yet change the original
                 args = [x.clone() if _is_real(x) and _address(x) not in self.state else x for x in args]
         keywords = {a.name: x for a, x in zip(schema.arguments, args, strict=False) if a.kwarg_only}
         with _untraced(is_size):
-            result = op(*args[: len(args) - len(keywords)], **keywords)
-        if any(isinstance(x, torch.SymBool) for x in pytree.tree_leaves(result)):
-            return bool(result)
-        return result
+            return op(*args[: len(args) - len(keywords)], **keywords)
+
+
+def _literal(items: list[Any], dtype: int | None) -> torch.Tensor:
+    """A script has numbers for dtypes, which only torch.ops takes."""
+    return torch.tensor(items, dtype=None if dtype is None else torch.ops.aten.empty([0], dtype=dtype).dtype)
+
+
+def _has_effect(node: Any) -> bool:
+    is_mutable = node.schema() != "(no schema)" and torch._C.parse_schema(node.schema()).is_mutable
+    return is_mutable or node.kind() == "prim::RaiseException"
+
+
+def _data_dependent(path: str) -> Error:
+    return Error(
+        f"{_where(path)} branches on the values in a tensor, and the two sides differ in more than values, "
+        "raise, or meet changes in place: make them plain, or pass a torch.jit.trace of one path"
+    )
+
+
+def _where(path: str) -> str:
+    return f"layer {path!r}" if path else "the script"
 
 
 def _tensors_in(value: Any) -> list[torch.Tensor]:
@@ -209,6 +231,10 @@ def _tensors_in(value: Any) -> list[torch.Tensor]:
 
 def _is_real(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and not isinstance(value, FakeTensor)
+
+
+def _shares_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
+    return a.untyped_storage()._cdata == b.untyped_storage()._cdata
 
 
 def _address(tensor: torch.Tensor) -> int:

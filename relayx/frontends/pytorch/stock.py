@@ -50,7 +50,7 @@ def outgrows(count: int, args: Any) -> bool:
 def eager(op: Any, *args: Any, **kwargs: Any) -> Any:
     args, kwargs = pytree.tree_map_only(Value, _tensor, (args, kwargs))
     kwargs = {**kwargs, "device": torch.device("cpu")} if "device" in kwargs else kwargs
-    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+    with torch.no_grad():
         return pytree.tree_map_only(torch.Tensor, lambda x: constant(x.numpy(force=True)), op(*args, **kwargs))
 
 

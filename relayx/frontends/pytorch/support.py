@@ -11,41 +11,48 @@ from relayx.errors import Error
 from relayx.frontends.onnx.support import MOST_NODES
 from relayx.frontends.onnx.tensors import check_size
 from relayx.frontends.pytorch.ops import RULES, name_of
-from relayx.frontends.pytorch.program import graphs, layer_name, user_inputs
+from relayx.frontends.pytorch.program import calls, layer_name, origin, user_inputs
 
 FILE_OPS = frozenset({"save", "from_file"})
 _LAYERS_SHOWN = 3
-_TRAINING = ("native_dropout.default", "_native_batch_norm_legit_functional.default")
+_MODE_FLAGS = ("train", "training")
 
 
-def check_limits(exported: ExportedProgram) -> None:
-    nodes = [node for graph in graphs(exported) for node in graph.nodes]
-    if len(nodes) > MOST_NODES:
+def check_source(exported: ExportedProgram) -> None:
+    """The limits and the mode, before time goes into decomposing."""
+    if len(nodes := calls(exported)) > MOST_NODES:
         raise Error(f"the model has over {MOST_NODES:,} nodes: split it")
     for node in nodes:
+        if _is_training(node):
+            raise Error(f"layer {layer_name(node)!r} is in training mode: call .eval() before you export or trace")
         for result in pytree.tree_leaves(node.meta.get("val")):
             if isinstance(result, torch.Tensor) and not result.is_nested:
                 check_size(result.shape, f"the result of layer {layer_name(node)!r}")
 
 
+def _is_training(node: fx.Node) -> bool:
+    """Whether an op is told to train, and that makes a difference."""
+    if not isinstance(node.target, torch._ops.OpOverload):
+        return False
+    given = {**dict(zip((a.name for a in node.target._schema.arguments), node.args, strict=False)), **node.kwargs}
+    effects = [given[name] for name in ("p", "dropout", "running_mean") if name in given]
+    return any(map(given.get, _MODE_FLAGS)) and any(effects)
+
+
 def check_support(exported: ExportedProgram) -> None:
     """Raise one error that lists every unsupported op with its layers."""
-    calls = [node for graph in graphs(exported) for node in graph.nodes if node.op == "call_function"]
-    for node in calls:
-        if name_of(node.target) in _TRAINING:
-            raise Error(f"layer {layer_name(node)!r} is in training mode: call .eval() before you export or trace")
     for spec in exported.graph_signature.output_specs:
         if spec.kind.name in ("BUFFER_MUTATION", "PARAMETER_MUTATION"):
             name = str(spec.target).rpartition(".")[2]
             raise Error(f"the model changes its own state ({name!r}): pass the state in and out as tensors")
     fixed = set(exported.graph.find_nodes(op="placeholder")) - set(user_inputs(exported))
     unsupported: dict[str, dict[str, None]] = defaultdict(dict)
-    for node in calls:
+    for node in calls(exported):
         has_rule = name_of(node.target) in RULES
         if (has_rule or can_fold(node)) and fixed.issuperset(node.all_input_nodes):
             fixed.add(node)
         elif not has_rule:
-            unsupported[str(node.target).removesuffix(".default")][layer_name(node)] = None
+            unsupported[str(origin(node).target or node.target).removesuffix(".default")][layer_name(node)] = None
     if unsupported:
         listed = "; ".join(f"{op} ({_some(list(layers))})" for op, layers in unsupported.items())
         raise Error(f"unsupported PyTorch ops, to be left out of the model or replaced: {listed}")

@@ -19,7 +19,7 @@ def _both(ops: str) -> str:
     return " ".join(f"{op}.Tensor {op}.Scalar" for op in ops.split())
 
 
-@arithmetic("exp log sqrt sigmoid tanh sin cos tan asin acos atan sinh cosh")
+@arithmetic("exp log sqrt sigmoid tanh sin cos tan asin acos atan")
 def function(x: Value, *, op: str) -> Value:
     return convert(op, x)
 
@@ -83,6 +83,13 @@ def power_of_two(x: Value) -> Value:
 @arithmetic("log1p expm1")
 def near_zero(x: Value, *, op: str) -> Value:
     return shared.near_zero(x, op=op.capitalize())
+
+
+@arithmetic("sinh cosh")
+def hyperbolic(x: Value, *, op: str) -> Value:
+    """Relax has the ops, but cannot build them."""
+    rising, falling = (near_zero(v, op="expm1") for v in (x.astype("float64"), -x.astype("float64")))
+    return (rising - falling) / 2 if op == "sinh" else (rising + falling) / 2 + 1
 
 
 @arithmetic(_both("add sub"))

@@ -9,7 +9,7 @@ from relayx.frontends.onnx.ops import indexing as shared
 from relayx.frontends.onnx.ops import toolkit as tk
 from relayx.frontends.onnx.values import Value, constant
 from relayx.frontends.pytorch.ops.registry import cast, rule, widened
-from relayx.frontends.pytorch.ops.shapes import slice_axis
+from relayx.frontends.pytorch.ops.shapes import diagonal, slice_axis
 
 _REDUCTIONS = {"sum": "add", "add": "add", "prod": "mul", "multiply": "mul", "amax": "max", "amin": "min"}
 
@@ -131,6 +131,11 @@ def slice_scatter(x: Value, source: Value, dim: int, start: Any, end: Any, step:
     order = np.arange(size)
     order[start:end:step] = size + np.arange(source.shape[dim])
     return tk.take(tk.concat([x, source], dim), order, dim)
+
+
+@rule("diagonal_scatter")
+def diagonal_scatter(x: Value, source: Value, offset: int, first: int, second: int) -> Value:
+    return _write(x, diagonal(_places(x), offset, first, second), source)
 
 
 @rule("select_scatter")

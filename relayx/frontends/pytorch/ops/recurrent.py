@@ -52,8 +52,7 @@ def recurrent(
     *,
     op: str,
 ) -> list[Value]:
-    if train and dropout and layers > 1:
-        raise tk.unsupported("dropout, as in training mode,")
+    """`dropout` acts only in training, which is refused before any rule runs."""
     x = tk.transpose(x, [1, 0, 2]) if batch_first else x
     check_steps(tk.static(x.shape[:1])[0])
     directions, initial = 1 + bidirectional, [initial] if isinstance(initial, Value) else initial

@@ -4,11 +4,12 @@ Every mode of `interpolate` is separable: along each axis an output is a weighte
 positions and weights are read off torch's own kernel, so ties and borders fall as they do there.
 """
 
+import functools
 import math
 from typing import Any
 
 import numpy as np
-from torch import fx
+import torch
 
 from relayx.frontends.onnx.ops import resampling as shared
 from relayx.frontends.onnx.ops import toolkit as tk
@@ -21,8 +22,19 @@ _SMOOTH = """upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample
     _upsample_bilinear2d_aa _upsample_bicubic2d_aa""".split()
 
 
+@arithmetic(" ".join(_NEAREST + _SMOOTH))
+def traced_interpolate(x: Value, sizes: list[int], *rest: Any, op: str) -> Value:
+    """The sizes are always given, and the factors too if the sizes came from them."""
+    align_corners, scales = rest[: -len(sizes)], list(rest[-len(sizes) :])
+    if all(scales):
+        return interpolate(x, None, *align_corners, scales, op=op)
+    if any(scales):
+        raise tk.unsupported("a scale factor for only some axes")
+    return interpolate(x, sizes, *align_corners, None, op=op)
+
+
 @arithmetic(" ".join(f"{name}.vec" for name in _NEAREST + _SMOOTH))
-def interpolate(x: Value, sizes: list[int] | None, *rest: Any, op: str, node: fx.Node) -> Value:
+def interpolate(x: Value, sizes: list[int] | None, *rest: Any, op: str) -> Value:
     *align_corners, scales = rest
     old = tk.static(x.shape[2:])
     new = tk.static(sizes) if sizes else [math.floor(n * scale) for n, scale in zip(old, scales, strict=True)]
@@ -40,24 +52,30 @@ def interpolate(x: Value, sizes: list[int] | None, *rest: Any, op: str, node: fx
     if is_usual and op == "upsample_nearest2d" and set(scales) <= {1, 2, 4, 8, 16}:  # exact in floating point
         return emit("Resize", x, size=new, method="nearest_neighbor", coordinates="asymmetric")
 
-    for axis in range(len(old)):
-
-        def stretch(rows: np.ndarray, axis: int = axis) -> np.ndarray:
-            """Each row as torch resizes it along this axis. The other axes get two equal elements."""
-            shape = [old[axis] if other == axis else 2 for other in range(len(old))]
-            spread = np.expand_dims(rows, [0, *(other + 2 for other in range(len(old)) if other != axis)])
-            probe = constant(np.ascontiguousarray(np.broadcast_to(spread, [1, len(rows), *shape])))
-            wanted = [new[axis] if other == axis else 2 for other in range(len(old))]
-            factors = [scales[axis] if other == axis else 1.0 for other in range(len(old))]
-            result = eager(node.target, probe, wanted if sizes else None, *align_corners, None if sizes else factors)
-            return result.array[(0, slice(None), *(slice(None) if other == axis else 0 for other in range(len(old))))]
-
-        if old[axis] != new[axis]:
-            x = (_repeat if op in _NEAREST else _blend)(x, axis + 2, scales[axis], stretch)
+    for axis, (before, after) in enumerate(zip(old, new, strict=True)):
+        if before != after:
+            probe = functools.partial(
+                _stretch, op, align_corners, len(old), axis, after if sizes else None, scales[axis]
+            )
+            x = _repeat(x, axis + 2, probe) if op in _NEAREST else _blend(x, axis + 2, scales[axis], probe)
     return x
 
 
-def _repeat(x: Value, axis: int, scale: float, stretch: Any) -> Value:
+def _stretch(
+    op: str, align_corners: list[bool], count: int, axis: int, size: int | None, scale: float, rows: np.ndarray
+) -> np.ndarray:
+    """Each row as torch resizes it along one of `count` spatial axes. The others get two equal elements."""
+
+    def only(own: Any, others: Any) -> list[Any]:
+        return [own if other == axis else others for other in range(count)]
+
+    spread = np.broadcast_to(rows.reshape(1, len(rows), *only(-1, 1)), [1, len(rows), *only(rows.shape[1], 2)])
+    sizes, scales = (only(size, 2), None) if size else (None, only(scale, 1.0))
+    result = eager(getattr(torch.ops.aten, op).vec, constant(spread.copy()), sizes, *align_corners, scales)
+    return result.array[(0, slice(None), *only(slice(None), 0))]
+
+
+def _repeat(x: Value, axis: int, stretch: Any) -> Value:
     """In two digits, since float32 does not hold every position."""
     high, low = stretch(np.array(np.divmod(np.arange(x.shape[axis]), 4096), "float32")).astype("int64")
     return tk.take(x, high * 4096 + low, axis)

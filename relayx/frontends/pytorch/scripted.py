@@ -1,0 +1,56 @@
+"""TorchScript as a plain module, which torch.export takes."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from relayx.errors import Error
+from relayx.frontends.inputs import Input
+from relayx.frontends.pytorch.replay import Instance, Replay
+
+
+class Scripted(torch.nn.Module):
+    """A plain module that does what a TorchScript module or function does."""
+
+    def __init__(self, script: Any, path: str) -> None:
+        super().__init__()
+        self.owner = [Instance(script._c, path)] if isinstance(script, torch.nn.Module) else []
+        if self.owner:  # a scripted LSTM has overloads, of which the first takes tensors
+            name = next((name for name in ("forward", "forward__0") if script._c._has_method(name)), None)
+            if name is None:
+                raise Error("the TorchScript module has no `forward`: call the method from one, and script that")
+            script = script._c._get_method(name)
+        self.method = script
+        self.signature = inspect.Signature(
+            [_parameter(argument) for argument in script.schema.arguments[len(self.owner) :]],
+            __validate_parameters__=False,
+        )
+
+    def traced_inputs(self) -> dict[str, Any]:
+        """The arguments whose shapes a trace recorded."""
+        pairs = zip(self.signature.parameters, list(self.method.graph.inputs())[len(self.owner) :], strict=True)
+        found = {name: _traced(name, value.type()) for name, value in pairs}
+        return {name: items for name, items in found.items() if None not in pytree.tree_leaves(items)}
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        bound = self.signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        path = self.owner[0].path if self.owner else ""
+        with torch.fx.traceback.preserve_node_meta():
+            return Replay().call(self.method, [*self.owner, *bound.arguments.values()], path)
+
+
+def _parameter(argument: Any) -> inspect.Parameter:
+    default = argument.default_value if argument.has_default_value() else inspect.Parameter.empty
+    name = argument.name.replace(".", "_")
+    return inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD, default=default)
+
+
+def _traced(name: str, kind: Any) -> Any:
+    if isinstance(kind, torch.TupleType):
+        return tuple(_traced(f"{name}_{index}", element) for index, element in enumerate(kind.elements()))
+    if isinstance(kind, torch.TensorType) and (sizes := kind.sizes()) is not None:
+        return Input(name, tuple(sizes), str(kind.dtype()).removeprefix("torch."))
+    return None
