@@ -113,7 +113,7 @@ def _copy(source: Any, path: str, done: dict[int, nn.Module], depth: int = 0) ->
                 )
             if tensor is not None and (tensor.is_inference() or not tensor.is_cpu):
                 moved = tensor.detach().to("cpu", copy=True)
-                tensors[name] = nn.Parameter(moved, tensor.requires_grad) if tensors is copy._parameters else moved  # type: ignore[assignment]
+                tensors[name] = nn.Parameter(moved, tensor.requires_grad) if tensors is copy._parameters else moved
     for name, child in source._modules.items():
         if child is not None:
             copy._modules[name] = _copy(child, f"{path}.{name}".lstrip("."), done, depth + 1)

@@ -3,6 +3,7 @@
 import ast
 import functools
 import operator
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -16,6 +17,7 @@ from relayx.frontends.onnx.values import Value
 from relayx.frontends.pytorch.ops.scalars import compute
 from relayx.frontends.pytorch.program import Program
 
+_SIZE = re.compile(r"L((?:\['\w+'\]|\[\d+\]|\.\w+)+)\.size\(\)\[(\d+)\]")  # L['hx'][0].size()[1]
 _OPERATORS: dict[type, Any] = {
     ast.Add: operator.add,
     ast.Sub: operator.sub,
@@ -71,11 +73,7 @@ class Guards:
                 if expr not in seen or seen[expr] is not value.shape[axis]:
                     self._bind(expr, tk.extent(value, axis), f"{item.name}.shape[{axis}]", program)
                 seen[expr] = value.shape[axis]
-        names = {
-            f"{spelling}.size()[{axis}]": tk.extent(value, axis)
-            for spelling, value in zip(program.spellings, values, strict=False)
-            for axis in range(value.rank if program.guards else 0)
-        }
+        names = {item.name: value for item, value in zip(program.inputs, values, strict=True)}
         for guard in program.guards:
             self.require(_evaluate(ast.parse(guard, mode="eval").body, names), guard)
 
@@ -113,10 +111,13 @@ class Guards:
         return None
 
 
-def _evaluate(node: ast.expr, names: Mapping[str, Any]) -> Any:
+def _evaluate(node: ast.expr, names: Mapping[str, Value]) -> Any:
     """A guard's value. It may come from a file, so it is never run as Python."""
-    if (text := ast.unparse(node)) in names:
-        return names[text]
+    text = ast.unparse(node)
+    if found := _SIZE.fullmatch(text):
+        name = "_".join(re.findall(r"\w+", found[1]))
+        if name in names:
+            return tk.extent(names[name], int(found[2]))
     match node:
         case ast.Constant(value=int(number)):
             return number

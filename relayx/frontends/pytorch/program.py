@@ -24,7 +24,6 @@ class Program:
     exported: ExportedProgram
     inputs: list[Input]  # one for each tensor that a caller feeds
     output_names: list[str] = field(default_factory=list)  # where the model returns a mapping
-    spellings: list[str] = field(default_factory=list)  # of the inputs, in the guards
     guards: list[str] = field(default_factory=list)  # conditions on dynamic dimensions, as Python
 
     @classmethod
@@ -44,7 +43,6 @@ class Program:
             exported,
             fix_shapes(declared, inputs),
             list(map(str, outputs)) if isinstance(outputs, Mapping) else [],
-            [f"L{pytree.keystr(path)}" for path, _ in fed],
             list(getattr(exported, "_guards_code", ())),
         )
 
