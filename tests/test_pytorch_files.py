@@ -136,10 +136,7 @@ def test_torch_is_optional(pt2, tmp_path, monkeypatch):
     assert "pickled checkpoint" in refusal(tmp_path / "checkpoint")
 
 
-@pytest.mark.parametrize(
-    "imports", ["import torch, relayx", "import sys, relayx.cli; assert 'torch' not in sys.modules; import torch"]
-)
-def test_either_library_may_be_imported_first(imports):
-    """Each may bring an LLVM of its own."""
+def test_torch_may_be_imported_first():
+    """It and TVM may each bring an LLVM. In this process, relayx came first."""
     run = "x = torch.ones(2); assert relayx.compile(torch.nn.ReLU().eval(), (x,))(x).sum() == 2"
-    subprocess.run([sys.executable, "-c", f"{imports}; {run}"], check=True)
+    subprocess.run([sys.executable, "-c", f"import torch, relayx; {run}"], check=True)

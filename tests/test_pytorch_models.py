@@ -87,7 +87,10 @@ def test_lstm():
 
 
 def test_a_scripted_gru():
-    check(torch.jit.script(nn.GRU(3, 4, num_layers=2, batch_first=True).eval()), random(1, 2, 3), whole=True)
+    gru, x = nn.GRU(3, 4, num_layers=2, batch_first=True).eval(), random(1, 2, 3)
+    model = relayx.compile(torch.jit.script(gru), (x,))
+    assert relayx.refusals(model.module) == []
+    agree(model, gru, x)
 
 
 def test_a_scripted_function_of_five_tensors():
@@ -234,7 +237,7 @@ def test_bad_inputs(inputs, cause):
 def test_limits_and_data_dependent_shapes():
     @torch.jit.script
     def endless(x):
-        for _ in range(10**9):
+        for _ in range(1_000_000_000):
             x = x + 1
         return x
 

@@ -78,7 +78,7 @@ def average_pool(
     return _batched(x, count, averages)
 
 
-@arithmetic(_ranks("adaptive_avg_pool{}d") + " _adaptive_avg_pool2d _adaptive_avg_pool3d")
+@arithmetic("adaptive_avg_pool2d adaptive_avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d")
 def adaptive_average_pool(x: Value, sizes: Any, *, op: str) -> Value:
     count = _spatial_rank(op)
     sizes = per_axis(sizes, count)
