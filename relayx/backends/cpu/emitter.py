@@ -21,6 +21,7 @@ from relayx.compat import tir
 
 #: Below this many element operations, waking the other threads costs more than it saves.
 _PARALLEL_WORK = 1 << 14
+_MOST_CHUNKS = 512
 #: Elements. More come from the thread's workspace.
 _MOST_ON_STACK = 1 << 18
 
@@ -115,10 +116,41 @@ class Emitter:
         if isinstance(extent, int) and extent == 1:
             yield 0
             return
+        with self._shared_loop(extent) if estimate(work) >= _PARALLEL_WORK else self._loop(extent) as index:
+            yield index
+
+    @contextmanager
+    def _loop(self, extent: Any, kind: Any = tir.ForKind.SERIAL) -> Iterator[Any]:
         variable = tir.Var("i", "int32")
-        kind = tir.ForKind.PARALLEL if estimate(work) >= _PARALLEL_WORK else tir.ForKind.SERIAL
-        with self._nested(lambda body: tir.For(variable, _index(0, 1), _index(extent, 1), kind, body)):
+        with self._nested(lambda body: tir.For(variable, term(0), term(extent), kind, body)):
             yield variable
+
+    @contextmanager
+    def _shared_loop(self, extent: Size) -> Iterator[Any]:
+        """Each thread takes its own run of chunks, then what another has not reached, from the far end of that run.
+
+        So a slow core holds the others up less. Claims need not be atomic: if two threads do take one chunk,
+        they store the same values.
+        """
+        chunks = min(extent, _MOST_CHUNKS) if is_static(extent) else _MOST_CHUNKS
+
+        def first(chunk: Any) -> Any:
+            return self.let(tir.truncdiv(chunk.astype("int64") * term(extent, "int64"), chunks).astype("int32"))
+
+        with self.local(chunks, "uint8") as taken:
+            with self._loop(chunks) as chunk:
+                taken.store(chunk, splat(0, "uint8", 1))
+            with (
+                self._nested(lambda body: tir.AttrStmt(term(0), "pragma_parallel_launch_point", term(1), body)),
+                self._loop(2) as turn,
+                self._loop(chunks, tir.ForKind.PARALLEL) as step,
+            ):
+                chunk = self.let(tir.Select(tir.EQ(turn, term(0)), step, chunks - 1 - step))
+                with self.when(tir.EQ(taken.load(chunk), splat(0, "uint8", 1))):
+                    taken.store(chunk, splat(1, "uint8", 1))
+                    begin = chunk if chunks == extent else first(chunk)
+                    with self.loop(1 if chunks == extent else first(chunk + 1) - begin) as index:
+                        yield self.let(begin + index)
 
     @contextmanager
     def when(self, condition: Any) -> Iterator[None]:
