@@ -6,7 +6,6 @@ import json
 import os
 import re
 import threading
-import warnings
 from functools import cache, partial
 from typing import Any
 
@@ -21,7 +20,6 @@ from relayx.dialects.base import Executable
 from relayx.dialects.kernels import symbol_of
 from relayx.errors import Error, summary
 from relayx.graph import marks
-from relayx.graph.view import Symbolic, Type
 from relayx.signature import Port
 
 
@@ -115,7 +113,7 @@ def compile(source: Any, inputs: Any = None, *, target: Any = None, backends: Ba
         raise Error("the module has no function named 'main'; name its entry so, or use relayx.isolate")
     dialect = dialects.of(mod)
     mod = dialect.typed(mod)
-    ports = _ports(mod)
+    ports = signature.of(mod)
     try:
         mod = tvm.transform.Sequential([transform.Simplify(), partition, transform.ExtractFunctions()])(mod)
         dispatched = transform.Dispatch(resolved, backends=chosen)(mod)
@@ -133,30 +131,6 @@ def compile(source: Any, inputs: Any = None, *, target: Any = None, backends: Ba
     c_sources = {name: attrs.get(marks.C_SOURCE) for name, attrs in kernels.items()}
     library, sources = partial(archive.export, executable), cache(partial(_sources, executable, c_sources))
     return Model(archive.Contents(manifest, executable, arrays, library, sources), mod, _unsavable(kernels))
-
-
-def _ports(mod: Any) -> tuple[list[Port], list[Port]]:
-    graph = dialects.of(mod).read(mod["main"])
-    inputs = [_port(node.native.name, node.type) for node in graph.inputs]
-    results = graph.result.type.tensors()
-    if any(node.type == type(node.type)() or node.type.fields is not None for node in graph.inputs):
-        raise Error(
-            "a parameter of `main` is a tuple, a shape or the like; a Model takes tensors, so give it only those"
-        )
-    if dynamic := [node.native.name for node in graph.inputs if not node.type.has_only((int, Symbolic))]:
-        warnings.warn(
-            f"{', '.join(dynamic)}: the shape is dynamic, and such ops get TVM's generic kernels, which are "
-            "many times slower; give the shapes in `inputs`",
-            stacklevel=3,
-        )
-    names = of_function(mod["main"]).get("output_tensor_names", ())
-    names = names if len(set(names)) == len(results) else [f"output{i}" for i in range(len(results))]
-    return inputs, [_port(name, kind) for name, kind in zip(names, results, strict=True)]
-
-
-def _port(name: str, kind: Type) -> Port:
-    shape = kind.shape and tuple(str(extent) if isinstance(extent, str) else extent for extent in kind.shape)
-    return Port(name, shape, kind.dtype)
 
 
 def _kernels(dispatched: Any) -> dict[str, dict[str, Any]]:

@@ -1,5 +1,6 @@
-"""A model's inputs, and the checking of the arrays that a caller passes for them."""
+"""A model's inputs and outputs, and the checking of the arrays that a caller passes."""
 
+import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,7 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from relayx import dialects
+from relayx.dialects.attributes import of_function
 from relayx.errors import Error, summary
+from relayx.graph.view import Symbolic, Type
 
 
 @dataclass(frozen=True)
@@ -21,6 +25,38 @@ class Port:
     @cached_property
     def _kind(self) -> tuple[Any, np.dtype | None]:
         return self.shape, np.dtype(self.dtype) if self.dtype in np.sctypeDict else None
+
+
+def of(mod: Any) -> tuple[list[Port], list[Port]]:
+    """The inputs and the outputs of a typed module."""
+    graph = dialects.of(mod).read(mod["main"])
+    labels: dict[str, dict[Any, int]] = {}
+
+    def label(extent: Any) -> Any:
+        """Relax lets different variables have one name."""
+        if not isinstance(extent, Symbolic):
+            return extent
+        alike = labels.setdefault(extent, {})
+        return "".join(extent) + "'" * alike.setdefault(frozenset(extent.variables), len(alike))
+
+    def port(name: str, kind: Type) -> Port:
+        return Port(name, kind.shape and tuple(map(label, kind.shape)), kind.dtype)
+
+    inputs = [port(node.native.name, node.type) for node in graph.inputs]
+    results = graph.result.type.tensors()
+    if any(node.type == type(node.type)() or node.type.fields is not None for node in graph.inputs):
+        raise Error(
+            "a parameter of `main` is a tuple, a shape or the like; a Model takes tensors, so give it only those"
+        )
+    if dynamic := [node.native.name for node in graph.inputs if not node.type.has_only((int, Symbolic))]:
+        warnings.warn(
+            f"{', '.join(dynamic)}: the shape is dynamic, and such ops get TVM's generic kernels, which are "
+            "many times slower; give the shapes in `inputs`",
+            stacklevel=3,
+        )
+    names = of_function(mod["main"]).get("output_tensor_names", ())
+    names = names if len(set(names)) == len(results) else [f"output{i}" for i in range(len(results))]
+    return inputs, [port(name, kind) for name, kind in zip(names, results, strict=True)]
 
 
 def bind(ports: Sequence[Port], arrays: Sequence[Any], named: Mapping[str, Any]) -> list[np.ndarray]:

@@ -40,6 +40,6 @@ def _run(command: Sequence[str | Path], purpose: str) -> None:
 
 def link(output: str, objects: Sequence[str], options: Sequence[str] = ()) -> None:
     """Link a shared library. The signature is the one that TVM's `export_library` calls."""
-    is_cpp = any(str(name).endswith((".cc", ".cpp", ".c")) for name in objects)
+    is_cpp = any(str(name).endswith((".cc", ".cpp")) for name in objects)
     libraries = ["-lm", "-lstdc++"] if is_cpp else ["-lm"]
     run_compiler(["-shared", "-fPIC", "-o", output, *objects, *options, *libraries], "linking the model")

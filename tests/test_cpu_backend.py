@@ -40,6 +40,11 @@ def test_nothing_is_folded_into_a_convolution_that_others_read():
     assert g.check(y, batch_norm(g, y, 6), g.Div(2.0, g.Conv(x, w * 2)), tolerance=1e-4).count("convolution") == 2
 
 
+def test_a_scale_that_would_underflow_the_weights_is_not_folded():
+    g = Onnx()
+    g.check(g.Mul(g.MatMul(g.input(value=g.random(4, 8) * 1e30), g.random(8, 8) * 1e-33), 1e-11))
+
+
 def test_a_transformer_block_needs_no_copies():
     g = Onnx()
     x, mask = g.input(2, 12, 32), g.input(2, 1, 1, 12)

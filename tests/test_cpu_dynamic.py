@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from ir import assert_close, relax_only
+from ir import assert_close, module, random, relax_only
 from oracle import Onnx, reference
 
 import relayx
@@ -78,3 +78,20 @@ def test_an_op_that_needs_a_static_axis_is_left_to_tvm():
     assert "it works along an axis whose extent is dynamic" in {item.detail for item in relayx.refusals(model.module)}
     feed = g.feed_for(n=2, t=9)
     assert_close(model(**feed), reference(source, feed))
+
+
+def test_a_reshape_that_may_not_fit_is_checked():
+    g = Onnx()
+    x = g.dynamic("n", 2)
+    model = relayx.compile(g.model(g.Relu(g.Reshape(g.Neg(x), np.array([3, 2]))), g.Reshape(x, np.array([-1, 3]))))
+    assert_close(model(g.feed[x]), [np.maximum(-g.feed[x], 0), g.feed[x].reshape(2, 3)])
+    for n in (0, 1, 6):
+        with pytest.raises(relayx.Error, match="change the number of elements"):
+            model(**g.feed_for(n=n))
+
+
+def test_two_extents_may_have_one_name():
+    first, second = (relayx.compat.tir.Var("n", "int64") for _ in range(2))
+    model = relayx.compile(module(lambda net, a, b: net.concatenate([a, b]), a=(first, 4), b=(second, 4)))
+    assert [port.shape for port in model.inputs] == [("n", 4), ("n'", 4)]
+    assert_close(model(random(3, 4), random(5, 4)), np.concatenate([random(3, 4), random(5, 4)]))

@@ -12,7 +12,8 @@ import numpy as np
 from relayx import compat
 from relayx.backends.contract import Subgraph
 from relayx.backends.cpu import workspace
-from relayx.backends.cpu.extents import Size, is_static, term
+from relayx.backends.cpu.extents import Size, is_static, shape_of, term
+from relayx.backends.cpu.ops.movement import RESHAPES
 from relayx.backends.cpu.tensors import Input
 from relayx.backends.cpu.views import Constant, Tensor
 from relayx.compat import tir
@@ -85,6 +86,11 @@ def _guards(region: Subgraph, sizes: Sequence[Size]) -> Iterator[Any]:
     extents = {n: n.expr for kind in kinds for n in kind.shape or () if isinstance(n, Symbolic)}
     for extent in extents.values():
         yield compat.check(extent >= 0, "an input is too small for the model's windows or slices; pass a larger one")
+    for node in (node for node in region.nodes if node.op in RESHAPES):
+        old, new = (math.prod(shape_of(item)) for item in (node.inputs[0], node))
+        if old != new:
+            message = "a reshape would change the number of elements; check the shapes of the inputs"
+            yield compat.check(tir.EQ(term(old, "int64"), term(new, "int64")), message)
     for size in [*extents.values(), *(term(size, "int64") for size in dict.fromkeys(sizes) if not is_static(size))]:
         yield compat.check(size < _MOST_ELEMENTS, "a tensor would have over 2^30 elements; pass smaller inputs")
 

@@ -1,6 +1,6 @@
 """Elementwise functions on TIR values of any number of lanes. Each takes the emitter first.
 
-`exp`, `tanh`, `erf` and `sigmoid` are minimax fits, within 5e-7 of the true value, relatively. They keep
+`exp`, `tanh`, `erf` and `sigmoid` are within 5e-7 of the true value, relatively. They keep
 NaN, reach their limits at the infinities, and give zero where the result is below 2e-38.
 """
 
@@ -70,8 +70,8 @@ COMBINE: dict[str, Callable[[Emitter, Any, Any], Any]] = {
 
 
 def _polynomial(coefficients: Sequence[float], x: Any) -> Any:
-    total = like(x, coefficients[-1])
-    for coefficient in reversed(coefficients[:-1]):
+    total = (x if coefficients[-1] == 1 else x * coefficients[-1]) + like(x, coefficients[-2])
+    for coefficient in reversed(coefficients[:-2]):
         total = total * x + like(x, coefficient)
     return total
 
@@ -79,7 +79,7 @@ def _polynomial(coefficients: Sequence[float], x: Any) -> Any:
 def _reduced(e: Emitter, x: Any, sign: int, shift: int) -> tuple[Any, Any]:
     """r and 2^(n + shift), where x = r + sign n ln(2) and r is within ln(2) / 2 of zero.
 
-    The power is zero from 2^-127, and infinite at 2^128.
+    The power is zero at 2^-127.
     """
     lanes = lanes_of(x)
     # Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits with the exponent's bias.
@@ -97,8 +97,13 @@ def exp(e: Emitter, x: Any) -> Any:
 
 
 def sigmoid(e: Emitter, x: Any) -> Any:
-    r, power = _reduced(e, at_most(e, at_least(e, x, -88.7), 40.0), sign=-1, shift=0)
-    return like(x, 1) / (_polynomial([c * (-1) ** i for i, c in enumerate(_EXP)], r) * power + 1.0)
+    """With exp(r) as its Pade approximant (even + odd) / (even - odd), one division serves both."""
+    r, power = _reduced(e, at_most(e, e.let(tir.abs(x)), 88.0), sign=-1, shift=0)
+    square = e.let(r * r)
+    even, odd = e.let(square * 12.0 + 120.0), e.let(r * (square + 60.0))
+    larger, smaller = e.let(even + odd), e.let((even - odd) * power)
+    bits = tir.reinterpret(vector_type("int32", lanes_of(x)), x)
+    return tir.Select(tir.LT(bits, like(bits, 0)), smaller, larger) / (larger + smaller)
 
 
 def _odd_ratio(fit: Sequence[Sequence[float]], limit: float) -> Callable[[Emitter, Any], Any]:
@@ -108,7 +113,8 @@ def _odd_ratio(fit: Sequence[Sequence[float]], limit: float) -> Callable[[Emitte
         words = vector_type("uint32", lanes_of(x))
         bounded = at_most(e, e.let(tir.abs(x)), limit)
         square = e.let(bounded * bounded)
-        ratio = at_most(e, e.let(bounded * _polynomial(fit[0], square) / _polynomial(fit[1], square)), 1.0)
+        above, below = (_polynomial([c / fit[1][-1] for c in coefficients], square) for coefficients in fit)
+        ratio = at_most(e, e.let(bounded * above / below), 1.0)
         sign = tir.reinterpret(words, x) & splat(1 << 31, "uint32", lanes_of(x))
         return tir.reinterpret(compat.dtype_of(x), tir.reinterpret(words, ratio) | sign)
 

@@ -18,8 +18,8 @@ from relayx.backends.cpu.views import Constant, Tensor, View, divide
 from relayx.compat import tir
 
 #: Elements of a row that one task takes.
-_CHUNK = 2048
-_INTERLEAVED = 4
+_CHUNK = 1536
+_INTERLEAVED = 6
 
 
 def read(e: Emitter, view: View, columns: Size, row: Any, column: Any, lanes: int) -> Any:

@@ -52,7 +52,7 @@ def _scale(product: Product, factors: np.ndarray) -> Product | None:
     if not weights.is_constant:
         return _scale_data(product, factors)
     factors = factors.astype(np.float32)
-    if not np.abs(array := weights.array()).max() < 1e20:
+    if not 1e-20 < np.abs(array := weights.array()).max() < 1e20:
         return None
     bias = None if product.bias is None else product.bias * factors
     return replace(product, operands=(data, constant(array * factors)), bias=bias)

@@ -1,5 +1,6 @@
 """Ops that only move data. Most are just another view."""
 
+import math
 from collections.abc import Sequence
 from itertools import accumulate
 
@@ -11,10 +12,14 @@ from relayx.backends.cpu.ops.table import ANY, is_known, lowers
 from relayx.backends.cpu.views import View, constant, merged
 from relayx.graph.view import Node
 
+RESHAPES = ("reshape", "squeeze", "expand_dims", "flatten", "nn.batch_flatten", "reshape_like", "copy")
 
-@lowers("reshape", "squeeze", "expand_dims", "flatten", "nn.batch_flatten", "reshape_like", "copy", dtypes=ANY)
+
+@lowers(*RESHAPES, dtypes=ANY)
 def _reshape(node: Node, x: View, *_: View) -> View:
-    return tensors.reshape(x, shape_of(node))
+    """If the two sizes are not known to be equal, the region's entry checks that they are."""
+    shape = shape_of(node)
+    return tensors.reshape(x, shape) if x.size == math.prod(shape) else tensors.copy(x).base.view(shape)
 
 
 @lowers("transpose", dtypes=ANY)
@@ -48,7 +53,7 @@ def _slices(node: Node) -> dict[int, Span] | None:
         if is_static(shape[axis]) and (end is None or is_known(end)):
             spans[axis] = Span.of(range(*slice(begin, end, step).indices(shape[axis])))
         elif (step or 1) > 0 and begin is not None and abs(begin) < 1 << 30 and not attrs["assume_inbound"]:
-            # Relax has clamped the length to the axis.
+            # Relax has clamped both ends to the axis, and the region's entry checks that they do not cross.
             spans[axis] = Span(begin if begin >= 0 else larger(shape[axis] + begin, 0), result[axis], step or 1)
         else:
             return None
