@@ -21,6 +21,8 @@ __all__ = [
     "patterns",
     "refusals",
     "regions",
+    "rewrites",
+    "rule",
     "split",
     "transform",
 ]
@@ -37,7 +39,9 @@ if TYPE_CHECKING or _missing is None:
     from relayx.passes.extraction import extract
     from relayx.passes.inspection import isolate, regions
     from relayx.passes.partitioning import backend_from_patterns, refusals
+    from relayx.passes.rewrites import rewrites
     from relayx.passes.splitting import split
+    from relayx.rules.contract import rule
 
     _dialects.installed()
 else:

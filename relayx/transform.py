@@ -1,6 +1,6 @@
 """relayx's passes. Each is an ordinary TVM module pass, for Relay and Relax alike."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import tvm
@@ -8,14 +8,38 @@ import tvm
 from relayx import dialects, targets
 from relayx.backends import registry
 from relayx.backends.registry import Backends
-from relayx.passes import dispatching, extraction, partitioning, simplification
+from relayx.passes import dispatching, extraction, partitioning, rewrites, simplification
+from relayx.rules import scales, shapes
+from relayx.rules.contract import Rule
 
-__all__ = ["Dispatch", "ExtractFunctions", "Partition", "Simplify"]
+__all__ = ["Dispatch", "ExtractFunctions", "FoldScale", "Partition", "Rewrite", "Simplify", "SimplifyShapes"]
 
 
 def Simplify() -> Any:
-    """Fold constants, and remove repeated and dead computations."""
-    return _module_pass("Simplify", simplification.simplify)
+    """Fold constants, remove repeated and dead computations, and do what `FoldScale` and `SimplifyShapes` do."""
+    steps = [
+        simplification.drop_dead,
+        simplification.fold_constants,
+        simplification.merge_repeats,
+        rewrites.applying([*scales.RULES, *shapes.RULES]),
+        simplification.merge_repeats,
+    ]
+    return _module_pass("Simplify", lambda mod: rewrites.edit(mod, steps))
+
+
+def FoldScale() -> Any:
+    """Move constant factors and batch norms into the nearest constant weights."""
+    return _rule_pass("FoldScale", scales.RULES)
+
+
+def SimplifyShapes() -> Any:
+    """Collapse chains of reshapes and transposes, across elementwise ops too, and drop those that do nothing."""
+    return _rule_pass("SimplifyShapes", shapes.RULES)
+
+
+def Rewrite(rules: Rule | Iterable[Rule]) -> Any:
+    """Apply rules made with `relayx.rule`, in order of preference, until none fires."""
+    return _rule_pass("Rewrite", rewrites.checked(rules))
 
 
 def Partition(backends: Backends) -> Any:
@@ -57,6 +81,10 @@ def Dispatch(target: Any = None, *, backends: Backends | None = None) -> Any:
     resolved = targets.resolve(target)
     chosen = None if backends is None else registry.resolve(backends)
     return _module_pass("Dispatch", lambda mod: dispatching.dispatch(mod, resolved, chosen))
+
+
+def _rule_pass(name: str, rules: list[Rule]) -> Any:
+    return _module_pass(name, lambda mod: rewrites.edit(mod, [rewrites.applying(rules)]))
 
 
 def _module_pass(name: str, run: Callable[[Any], Any]) -> Any:

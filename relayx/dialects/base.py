@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from relayx.dialects.kernels import Kernel
+from relayx.graph.edits import Maker
 from relayx.graph.forms import Form, Match
 from relayx.graph.view import Graph, Node
 
@@ -34,6 +35,7 @@ class Body(Protocol):
 class Builder(Protocol):
     """Constructors of the native IR."""
 
+    def maker(self) -> Maker: ...
     def body(self) -> Body: ...
     def copy(self, node: Node, operands: Sequence[Any], bodies: Sequence[Any]) -> Any:
         """The node's expression with other operands and bodies. Its op, attributes and span are kept."""

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
+from relayx.graph.extents import Extent
 from relayx.graph.view import Graph, Node
 
 
@@ -54,3 +55,48 @@ class Refusal:
     #: One of "op", "pattern", "dtype", "shape", "overlap", "size", "check" and "light".
     cause: str
     detail: str
+
+
+@dataclass(frozen=True)
+class Rewrite:
+    """One firing or refusal of a rule."""
+
+    function: str
+    rule: str
+    #: The op that the rule was tried on.
+    op: str
+    #: The layers of the source model that it concerns.
+    layers: tuple[str, ...]
+    fired: bool
+    #: What was done, or why nothing was.
+    reason: str
+
+    def __str__(self) -> str:
+        place = ", ".join(self.layers) or self.function
+        return f"{self.rule} {'rewrote' if self.fired else 'left'} {self.op} in {place}: {self.reason}"
+
+
+class Maker(Protocol):
+    """Makes typed nodes that are in no graph yet. Raises `Error` if the IR does not take them."""
+
+    #: Whether a reshape can copy and infer extents that have no name, by the codes 0 and -1.
+    HAS_UNNAMED_EXTENTS: bool
+
+    def call(self, name: str, inputs: Sequence[Node | list[Node]], attrs: Mapping[str, Any], source: Node) -> Node:
+        """An op of the view's vocabulary, with the span of `source`. A list of nodes is a tuple."""
+
+    def like(self, node: Node, inputs: Sequence[Node]) -> Node:
+        """The op, attributes and span of `node`, on other inputs."""
+
+    def constant(self, array: np.ndarray, source: Node) -> Node: ...
+    def extents(self, node: Node) -> list[Extent | None]:
+        """A tensor's shape. What the IR has no name for is None."""
+
+    def is_symbolic(self, literal: Node) -> bool:
+        """Whether it holds an extent that is known only at run time."""
+
+    def place(self, node: Node, anchor: Node) -> None:
+        """Put a new node in the block of `anchor`."""
+
+    def export(self, node: Node) -> None:
+        """Make a value visible beyond its block."""

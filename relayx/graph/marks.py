@@ -22,6 +22,8 @@ C_SOURCE = "relayx.c_source"
 PYTHON = "relayx.python"
 #: On a module: why each node stayed on the host, as JSON.
 REFUSALS = "relayx.refusals"
+#: On a module: the firings and refusals of rules, as JSON in a tensor of bytes, which printing leaves out.
+REWRITES = "relayx.rewrites"
 
 #: A function with one of these belongs to a back end, so the functions inside it are its composites.
 OWNED = (BACKEND, "Compiler", "Codegen")

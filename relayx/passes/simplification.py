@@ -4,14 +4,13 @@ import math
 from typing import Any
 
 from relayx import compat, dialects, targets, threads
-from relayx.dialects import modules
-from relayx.dialects.base import Dialect
 from relayx.dialects.ordering import through_tuples
 from relayx.dialects.rewriting import Rewriter
 from relayx.graph.edits import Edits
-from relayx.graph.view import FREE, Graph, Node
-from relayx.partition.planning import open_graphs
-from relayx.passes.partitioning import is_grouped
+from relayx.graph.view import Node
+from relayx.rules import constants
+from relayx.rules.draft import Draft
+from relayx.rules.engine import Log
 
 #: Ops that stand for more than their value: marks for later passes, and calls of other functions.
 _NEVER_FOLDED = tuple(
@@ -22,65 +21,64 @@ _NEVER_FOLDED = tuple(
 _MOST_NEW_ELEMENTS = 1 << 12
 
 
-def simplify(mod: Any) -> Any:
-    dialect = dialects.of(mod)
-    mod, graphs = dialect.read_typed(mod, Graph.walk)
-    functions = {}
-    for name, graph in graphs.items():
-        if is_grouped(mod, name):
-            continue
-        replaced: dict[Node, Any] = {}
-        for part in open_graphs(graph):
-            _fold(dialect, part, replaced)
-            _merge_repeats(part, replaced)
-            _drop_dead(part, replaced)
-        if replaced:
-            functions[name] = Rewriter(dialect.builder(), Edits(replaced=replaced)).function(mod[name], graph)
-    return dialect.typed(modules.updated(mod, functions)) if functions else mod
+def drop_dead(draft: Draft, log: Log) -> None:
+    """A draft holds no dead code, so it only has to be written."""
+    draft.is_changed |= draft.had_dead_code
 
 
 def _elements(node: Node) -> int:
     return sum(math.prod(kind.shape or ()) for kind in node.type.tensors())
 
 
-def _fold(dialect: Dialect, graph: Graph, replaced: dict[Node, Any]) -> None:
-    """All that depends on constants alone is built and run once, as one function."""
+def _is_worth_storing(node: Node, inputs: list[Node]) -> bool:
+    return node.type.is_static and _elements(node) <= max(sum(map(_elements, inputs)), _MOST_NEW_ELEMENTS)
+
+
+def fold_constants(draft: Draft, log: Log) -> None:
+    """What NumPy computes just as TVM would is folded there. The rest is built and run once, as one function."""
     known: dict[Node, None] = {}
-    for node in graph.nodes:
+    for node in draft.settled():
         is_plain = node.op == "tuple_item" or (node.is_op and not node.op.startswith(_NEVER_FOLDED))
         inputs = list(through_tuples(node.inputs))
         if not is_plain or node.has_effect or not all(item.is_constant or item in known for item in inputs):
             continue
-        if node.type.is_static and _elements(node) <= max(sum(map(_elements, inputs)), _MOST_NEW_ELEMENTS):
+        literals = [item for item in through_tuples(node.operands) if item.op == "literal"]
+        if not _is_worth_storing(node, inputs) or any(map(draft.maker.is_symbolic, literals)):
+            continue
+        if constants.is_known(node):
+            draft.replace({node: draft.maker.constant(constants.value(node), node)})
+        else:
             known[node] = None
-    outside = [
-        graph.result,
-        *(item for node in graph.nodes if node not in known and node.op != "tuple" for item in node.reads),
-    ]
-    results = [node for node in dict.fromkeys(through_tuples(outside)) if node in known and node.type.fields is None]
+    _fold_by_building(draft, [node for node in known if node in draft])
+
+
+def _fold_by_building(draft: Draft, nodes: list[Node]) -> None:
+    known = set(nodes)
+    others = [node for node in draft.settled() if node not in known and node.op != "tuple"]
+    outside = through_tuples([draft.graph.result, *(item for node in others for item in node.reads)])
+    results = [node for node in dict.fromkeys(outside) if node in known and node.type.fields is None]
     if results:
-        builder, target = dialect.builder(), targets.resolve()
-        mod = dialect.as_module(Rewriter(builder, Edits()).excerpt({}, list(known), results))
+        dialect, target = dialects.installed(), targets.resolve()
+        mod = dialect.as_module(Rewriter(dialect.builder(), Edits()).excerpt({}, nodes, results))
         executable = dialect.link(dialect.dispatch(dialect.typed(mod), {}, {}, target), target)
-        for node, tensor in zip(results, threads.run(lambda: executable.run([])), strict=True):
-            replaced[node] = builder.constant(tensor.numpy())
+        tensors = zip(results, threads.run(lambda: executable.run([])), strict=True)
+        draft.replace({node: draft.maker.constant(tensor.numpy(), node) for node, tensor in tensors})
 
 
-def _merge_repeats(graph: Graph, replaced: dict[Node, Any]) -> None:
+def merge_repeats(draft: Draft, log: Log) -> None:
     def identity(node: Node) -> Any:
-        other = replaced.get(node)
         if node.op == "literal":
             return compat.structural_hash(node.native.expr)
         if node.is_constant and _elements(node) == 1:
             return node.type, node.value.tobytes()
-        return other if isinstance(other, Node) else node
+        return node
 
     seen: dict[Any, list[Node]] = {}
-    for node in graph.nodes:
-        if (node.is_op or node.op in ("tuple", "tuple_item")) and not node.has_effect and node not in replaced:
+    for node in draft.settled():
+        if (node.is_op or node.op in ("tuple", "tuple_item")) and not node.has_effect:
             alike = seen.setdefault((node.native_op or node.op, node.block, *map(identity, node.operands)), [])
             if first := next((other for other in alike if _is_same_call(other, node)), None):
-                replaced[node] = first
+                draft.replace({node: first})
             else:
                 alike.append(node)
 
@@ -97,15 +95,3 @@ def _is_same_call(first: Node, second: Node) -> bool:
     if first.native.expr.attrs is not None:
         pairs.append((first.native.expr.attrs, second.native.expr.attrs))
     return first.type == second.type and all(compat.structural_equal(a, b) for a, b in pairs)
-
-
-def _drop_dead(graph: Graph, replaced: dict[Node, Any]) -> None:
-    live = {graph.result}
-    for node in reversed(graph.nodes):
-        if node in replaced:
-            if node in live and isinstance(replaced[node], Node):
-                live.add(replaced[node])
-        elif node in live or node.has_effect:
-            live.update(node.reads)
-        elif node.op not in FREE and node.op != "input":
-            replaced[node] = None

@@ -10,6 +10,7 @@ import numpy as np
 import tvm
 from tvm import relax
 
+from relayx.dialects.relax.maker import RelaxMaker
 from relayx.dialects.relax.native import RelaxNative
 from relayx.graph.view import Node
 
@@ -104,6 +105,9 @@ class _Body:
 class RelaxBuilder:
     def __init__(self) -> None:
         self._mutator = _Mutator()
+
+    def maker(self) -> RelaxMaker:
+        return RelaxMaker()
 
     def body(self) -> _Body:
         return _Body()

@@ -9,6 +9,7 @@ import numpy as np
 import tvm
 from tvm import relay
 
+from relayx.dialects.relay.maker import RelayMaker
 from relayx.dialects.relay.native import RelayNative
 from relayx.graph.view import Node
 
@@ -84,6 +85,9 @@ class _Body:
 class RelayBuilder:
     def __init__(self) -> None:
         self._mutator = _Mutator()
+
+    def maker(self) -> RelayMaker:
+        return RelayMaker()
 
     def body(self) -> _Body:
         return _Body()

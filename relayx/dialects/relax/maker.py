@@ -1,0 +1,144 @@
+"""Make nodes for rules. Each is a typed binding that no block holds yet."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, cast
+
+import numpy as np
+import tvm
+from tvm import relax
+
+from relayx import compat
+from relayx.dialects.ordering import through_tuples
+from relayx.dialects.relax.native import RelaxNative
+from relayx.errors import Error
+from relayx.graph.extents import Extent
+from relayx.graph.view import Node
+from relayx.graph.vocabulary import view_name
+
+
+class _Symbol:
+    """An extent that is no product. Two variables may share a name, so names are not compared."""
+
+    def __init__(self, expr: Any) -> None:
+        self.expr = expr
+        self._hash = compat.structural_hash(expr)
+
+    def __hash__(self) -> int:
+        return int(self._hash)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Symbol) and bool(compat.structural_equal(self.expr, other.expr))
+
+
+class RelaxMaker:
+    HAS_UNNAMED_EXTENTS = False
+
+    def __init__(self) -> None:
+        self._builder = relax.BlockBuilder()
+
+    def call(self, name: str, inputs: Sequence[Node | list[Node]], attrs: Mapping[str, Any], source: Node) -> Node:
+        arguments = [
+            [node.native.reference for node in value] if isinstance(value, list) else value.native.reference
+            for value in inputs
+        ]
+        given = [node for value in inputs for node in (value if isinstance(value, list) else [value])]
+        return self._node(_constructor(name)(*arguments, **attrs), given, source.native.expr.span)
+
+    def like(self, node: Node, inputs: Sequence[Node]) -> Node:
+        call, given = node.native.expr, iter(inputs)
+        arguments = [(item if item.op == "literal" else next(given)).native.reference for item in node.operands]
+        return self._node(relax.Call(call.op, arguments, call.attrs, call.ty_args), inputs, call.span)
+
+    def _node(self, expr: Any, given: Sequence[Node], span: Any) -> Node:
+        for node in given:
+            if node.native.reference.same_as(expr):
+                return node
+        if isinstance(expr, relax.Tuple) and not all(map(tvm.ir.is_prim_expr, expr.fields)):
+            fields = [self._node(field, given, span) for field in expr.fields]
+            packed = self._builder.normalize(relax.Tuple([field.native.reference for field in fields]))
+            return Node("tuple", RelaxNative(packed), fields)
+        if not isinstance(expr, relax.Call) or tvm.ir.is_prim_expr(expr):
+            expr = self._builder.normalize(expr)
+            return Node("constant" if isinstance(expr.ty, relax.TensorType) else "literal", RelaxNative(expr))
+        operands = [self._node(argument, given, span) for argument in expr.args]
+        arguments = [operand.native.reference for operand in operands]
+        call = self._builder.normalize(relax.Call(expr.op, arguments, expr.attrs, expr.ty_args, span))
+        native = RelaxNative(call, relax.VarBinding(relax.DataflowVar("value", call.ty), call))
+        return Node(view_name(call.op.name), native, operands, call.op.name)
+
+    def constant(self, array: np.ndarray, source: Node) -> Node:
+        return Node("constant", RelaxNative(relax.const(tvm.runtime.tensor(array), str(array.dtype))))
+
+    def extents(self, node: Node) -> list[Extent | None]:
+        if node.type.is_static or None in node.shape or not node.shape:
+            return [None if extent is None else Extent(extent) for extent in node.shape]
+        return [replace(_extent(value), native=value) for value in node.native.reference.ty.shape.values]
+
+    def is_symbolic(self, literal: Node) -> bool:
+        expr = literal.native.expr
+        return len(relax.analysis.free_symbolic_vars(expr)) > 0 or len(relax.analysis.free_vars(expr)) > 0
+
+    def place(self, node: Node, anchor: Node) -> None:
+        cast(RelaxNative, node.native).block = cast(RelaxNative, anchor.native).block
+
+    def export(self, node: Node) -> None:
+        for target in (node, *through_tuples([node])):
+            cast(RelaxNative, target.native).exported = True
+
+
+def _extent(expr: Any) -> Extent:
+    if isinstance(expr, compat.tir.IntImm):
+        return Extent(expr.value)
+    return _extent(expr.a) * _extent(expr.b) if isinstance(expr, compat.tir.Mul) else Extent.of(_Symbol(expr))
+
+
+def _spelt(extent: Extent | int) -> Any:
+    if not isinstance(extent, Extent):
+        return int(extent)
+    if extent.native is not None:
+        return extent.native
+    powers = sorted(((cast(_Symbol, symbol).expr, power) for symbol, power in extent.symbols), key=str)
+    above = math.prod([expr for expr, power in powers for _ in range(power)], start=extent.number.numerator)
+    below = math.prod([expr for expr, power in powers for _ in range(-power)], start=extent.number.denominator)
+    return above // below
+
+
+def _reshape(x: Any, newshape: Sequence[Extent | int]) -> Any:
+    sizes = [_spelt(extent) for extent in newshape]
+    has_codes = any(isinstance(size, int) and size <= 0 for size in sizes)
+    return relax.op.reshape(x, sizes if has_codes else relax.ShapeExpr(sizes))
+
+
+def _matmul(a: Any, b: Any, transpose_a: bool = False, transpose_b: bool = False, out_dtype: str | None = None) -> Any:
+    def swapped(x: Any) -> Any:
+        return relax.op.permute_dims(x, [*range(x.ty.ndim - 2), -1, -2])
+
+    return relax.op.matmul(swapped(a) if transpose_a else a, swapped(b) if transpose_b else b, out_dtype)
+
+
+#: The ops whose name or attributes the view has from Relay.
+_RESPELT: dict[str, Callable[..., Any]] = {
+    "reshape": _reshape,
+    "matmul": _matmul,
+    "transpose": relax.op.permute_dims,
+    "concatenate": relax.op.concat,
+    "cast": relax.op.astype,
+    "reverse": relax.op.flip,
+    "nn.leaky_relu": relax.op.nn.leakyrelu,
+    "clip": lambda x, a_min, a_max: relax.op.clip(x, a_min, a_max),
+    "tile": lambda x, reps: relax.op.tile(x, reps),
+}
+
+
+def _constructor(name: str) -> Callable[..., Any]:
+    found: Any = relax.op
+    for part in name.removeprefix("relax.").split("."):
+        found = getattr(found, part, None)
+    found = _RESPELT.get(name, found)
+    if not callable(found):
+        raise Error(f"Relax has no op named {name!r}")
+    return cast(Callable[..., Any], found)

@@ -1,0 +1,96 @@
+"""Revise each open function of a module in steps, and keep the rules' log with the module."""
+
+import difflib
+import json
+import logging
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import astuple, replace
+from typing import Any
+
+import numpy as np
+
+from relayx import compat, dialects
+from relayx.dialects import modules
+from relayx.dialects.attributes import of_function
+from relayx.dialects.rewriting import Rewriter
+from relayx.errors import Error
+from relayx.graph import marks, vocabulary
+from relayx.graph.edits import Edits, Rewrite
+from relayx.graph.view import Graph
+from relayx.partition.planning import open_graphs
+from relayx.passes.partitioning import is_grouped
+from relayx.rules.contract import Rule
+from relayx.rules.draft import Draft
+from relayx.rules.engine import Engine, Log
+
+Step = Callable[[Draft, Log], None]
+
+_logger = logging.getLogger("relayx")
+
+
+def applying(rules: Sequence[Rule]) -> Step:
+    return lambda draft, log: Engine(draft, rules, log).run()
+
+
+def edit(mod: Any, steps: Sequence[Step]) -> Any:
+    """A function is read once and written once, however many steps there are."""
+    dialect = dialects.of(mod)
+    mod, graphs = dialect.read_typed(mod, Graph.walk)
+    builder, functions = dialect.builder(), {}
+    entries: list[Rewrite] = []
+    for name, graph in graphs.items():
+        if is_grouped(mod, name):
+            continue
+        log = Log(name)
+        drafts = [Draft(part, builder.maker()) for part in open_graphs(graph)]
+        for draft in drafts:
+            for step in steps:
+                step(draft, log)
+            draft.settled()
+        entries += log.entries()
+        if any(draft.is_changed for draft in drafts):
+            captured = {old: new for draft in drafts for old, new in draft.captured().items()}
+            functions[name] = Rewriter(builder, Edits(replaced=captured)).function(mod[name], graph)
+    return _logged(dialect.typed(modules.updated(mod, functions)) if functions else mod, entries)
+
+
+def rewrites(mod: Any) -> list[Rewrite]:
+    """Every firing and refusal of a rule on this module so far, in order."""
+    modules.check_module(mod, "rewrites")
+    stored = of_function(mod).get(marks.REWRITES)
+    rows = [] if stored is None else json.loads(stored.numpy().tobytes())
+    return [replace(entry, layers=tuple(entry.layers)) for entry in (Rewrite(*row) for row in rows)]
+
+
+def _logged(mod: Any, entries: list[Rewrite]) -> Any:
+    """A refusal that an earlier pass logged is not stored again."""
+    for entry in entries:
+        _logger.log(logging.INFO if entry.fired else logging.DEBUG, "%s", entry)
+    earlier = rewrites(mod)
+    known = Counter(replace(entry, reason="") for entry in earlier)
+    fresh = []
+    for entry in entries:
+        known[replace(entry, reason="")] -= 1
+        if entry.fired or known[replace(entry, reason="")] < 0:
+            fresh.append(entry)
+    if not fresh:
+        return mod
+    text = json.dumps([astuple(entry) for entry in earlier + fresh])
+    return mod.with_attr(marks.REWRITES, compat.tensor(np.frombuffer(text.encode(), "uint8")))
+
+
+def checked(rules: Rule | Iterable[Rule]) -> list[Rule]:
+    """A user's rules as a list, if they are rules for ops that exist."""
+    listed: list[Any] = list(rules) if isinstance(rules, Iterable) else [rules]
+    known = {name for native in dialects.installed().op_names() for name in vocabulary.spellings(native)}
+    known |= vocabulary.ONE_GENERATION
+    for rule in listed:
+        if not isinstance(rule, Rule):
+            raise Error(f"Rewrite takes rules, not {type(rule).__name__}; make one with @relayx.rule(op)")
+        for name in rule.ops:
+            if name not in known and vocabulary.portable_name(name) not in known:
+                near = difflib.get_close_matches(name, sorted(known), n=1)
+                remedy = f"did you mean {near[0]!r}?" if near else "ops have Relay's names, such as 'nn.relu'"
+                raise Error(f"rule {rule.name!r}: there is no op named {name!r}; {remedy}")
+    return listed

@@ -1,0 +1,1 @@
+"""Graph rewrites, one family a file, and the engine that applies them to the view."""

@@ -1,0 +1,75 @@
+"""How the axes of a tensor correspond across a reshape or a broadcast."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from relayx.graph.extents import ONE, Shape
+from relayx.graph.view import Node
+
+#: Ops whose result holds the elements of their first input, in the same order.
+RESHAPES = ("reshape", "squeeze", "expand_dims", "flatten", "nn.batch_flatten", "reshape_like")
+
+Group = tuple[list[int], list[int]]
+
+
+def broadcast_shape(node: Node, position: int) -> tuple[Any, ...]:
+    """The shape of an elementwise op's input, with as many axes as its result."""
+    shape, rank = node.inputs[position].shape, len(node.shape)
+    if node.native_op == "nn.bias_add" and position == 1:
+        shape += (1,) * (rank - 1 - node.attrs["axis"] % rank)
+    return padded(shape, rank)
+
+
+def padded(shape: Sequence[Any], rank: int) -> tuple[Any, ...]:
+    return (1,) * (rank - len(shape)) + tuple(shape)
+
+
+def trimmed(shape: Sequence[Any]) -> tuple[Any, ...]:
+    """Without the leading ones, which broadcasting supplies."""
+    return tuple(shape[next((axis for axis, extent in enumerate(shape) if extent != 1), len(shape)) :])
+
+
+def groups(before: Shape, after: Shape) -> list[Group]:
+    """The shortest runs of axes that hold the same elements in two shapes. Axes of length one are in none."""
+    left, right = ([axis for axis, extent in enumerate(shape) if extent != ONE] for shape in (before, after))
+    found: list[Group] = []
+    for _ in ("from the back", "from the front"):
+        while left and right and (counts := _last_group([before[i] for i in left], [after[i] for i in right])):
+            found.append((sorted(left[-counts[0] :]), sorted(right[-counts[1] :])))
+            left, right = left[: -counts[0]], right[: -counts[1]]
+        left, right = left[::-1], right[::-1]
+    return [*found, (left, right)] if left or right else found
+
+
+def _last_group(left: list[Any], right: list[Any]) -> tuple[int, int] | None:
+    counts, total = {}, ONE
+    for count, extent in enumerate(reversed(right), 1):
+        total *= extent
+        counts[total] = count
+    total = ONE
+    for count, extent in enumerate(reversed(left), 1):
+        total *= extent
+        if total in counts:
+            return count, counts[total]
+    return None
+
+
+def regrouped(array: np.ndarray, before: Shape, after: Shape, most: int) -> np.ndarray | None:
+    """An array that broadcasts to `before`, as one that broadcasts to `after`, unless it outgrows `most` elements."""
+    spread, shape = list(array.shape), [1] * len(after)
+    for ours, theirs in groups(before, after):
+        if any(array.shape[axis] != 1 for axis in ours):
+            if not all(extent.is_static for extent in [*(before[i] for i in ours), *(after[i] for i in theirs)]):
+                return None
+            for axis in ours:
+                spread[axis] = int(before[axis])
+            for axis in theirs:
+                shape[axis] = int(after[axis])
+    if math.prod(spread) != math.prod(shape) or math.prod(shape) > max(most, array.size):
+        return None
+    return np.broadcast_to(array, spread).reshape(shape)

@@ -1,0 +1,199 @@
+"""The fewest reshapes and transposes that do what a chain of them does.
+
+A chain only reorders elements. The order is kept as runs, outermost first, each with a length and a stride in
+the chain's input. One run is a reshape; any number is a transpose, with at most a reshape on either side.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from relayx.graph.extents import ONE, Extent, Shape, filled, product
+from relayx.graph.view import Node
+from relayx.rules.axes import RESHAPES
+from relayx.rules.contract import Build
+
+_Run = tuple[Extent, Extent]
+
+
+@dataclass(frozen=True)
+class Move:
+    """A transpose if it has `axes`, else a reshape."""
+
+    before: Shape
+    after: Shape
+    axes: tuple[int, ...] | None = None
+
+    def inverse(self) -> Move:
+        axes = self.axes and tuple(sorted(range(len(self.axes)), key=self.axes.__getitem__))
+        return Move(self.after, self.before, axes)
+
+    def on(self, value: Node, build: Build) -> Node | None:
+        """None if the IR cannot say it, for lack of names for the dynamic extents."""
+        if self.axes is not None:
+            return build.op("transpose", value, axes=list(self.axes))
+        if all(extent.is_named for extent in self.after):
+            return build.op("reshape", value, newshape=[int(n) if n.is_static else n for n in self.after])
+        codes = [
+            int(extent) if extent.is_static else 0 if extent in self.before[axis : axis + 1] else -1
+            for axis, extent in enumerate(self.after)
+        ]
+        is_sayable = codes.count(-1) <= 1 and build.has_unnamed_extents
+        return build.op("reshape", value, newshape=codes) if is_sayable else None
+
+
+def is_move(node: Node) -> bool:
+    if node.op not in (*RESHAPES, "transpose") or (len(node.inputs) > 1 and not node.type.is_static):
+        return False
+    return all(item.type.shape is not None and 0 not in item.shape for item in (node, node.inputs[0]))
+
+
+def next_link(node: Node) -> Node | None:
+    """The move that alone reads a node."""
+    if node.is_output or len(node.users) != 1:
+        return None
+    [user] = node.users
+    return user if is_move(user) and user.inputs[0] is node and user.block == node.block else None
+
+
+def chain_to(node: Node) -> list[Node]:
+    """The moves that end in this one and serve nothing else."""
+    chain = [node]
+    while is_move(source := chain[-1].inputs[0]) and next_link(source) is chain[-1]:
+        chain.append(source)
+    return chain[::-1]
+
+
+def chain_from(node: Node) -> list[Node]:
+    chain = [node]
+    while link := next_link(chain[-1]):
+        chain.append(link)
+    return chain
+
+
+def moves_of(chain: Sequence[Node], build: Build) -> list[Move]:
+    """What each node does, in symbols that hold along the whole chain."""
+    shapes = [filled(build.extents(chain[0].inputs[0]))]
+    for node in chain:
+        shapes.append(_shape_after(node, shapes[-1], build.extents(node)))
+    axes = [node.attrs["axes"] if node.op == "transpose" else None for node in chain]
+    return [Move(before, after, order) for (before, after), order in zip(pairwise(shapes), axes, strict=True)]
+
+
+def _shape_after(node: Node, before: Shape, known: list[Extent | None]) -> Shape:
+    if node.op == "transpose":
+        return tuple(before[axis] for axis in node.attrs["axes"])
+    unknown = [axis for axis, extent in enumerate(known) if extent is None]
+    carried = [extent for extent, size in zip(before, node.inputs[0].shape, strict=True) if size is None]
+    if node.op in ("squeeze", "expand_dims") and len(carried) == len(unknown):
+        for axis, extent in zip(unknown, carried, strict=True):
+            known[axis] = extent
+    elif unknown and node.native_op == "reshape" and min(codes := node.attrs["newshape"]) >= -1:
+        for axis in unknown:
+            known[axis] = before[axis] if codes[axis] == 0 else None
+    if known.count(None) == 1:
+        known[known.index(None)] = product(before) / product(extent for extent in known if extent)
+    return filled(known)
+
+
+def shortest(moves: Sequence[Move]) -> list[Move]:
+    result: list[Move] = []
+    start = moves[0].before
+    runs: list[_Run] = []
+    for move in moves:
+        if move.axes is None:
+            continue
+        axes = _cut(runs, move.before) if len(runs) > 1 else None
+        if axes is None:
+            if len(runs) > 1:  # The runs do not fall into these axes, so a second transpose is needed.
+                result += _spelt(start, runs, move.before)
+                start = move.before
+            axes = [[run] for run in _strided(move.before)]
+        runs = _merged([run for axis in move.axes for run in axes[axis]])
+    joined: list[Move] = []
+    for move in result + _spelt(start, runs, moves[-1].after):
+        if joined and joined[-1].axes is None and move.axes is None:
+            move = Move(joined.pop().before, move.after)
+        joined.append(move)
+    return joined
+
+
+def _strided(shape: Sequence[Extent]) -> list[_Run]:
+    return [(extent, product(shape[axis + 1 :])) for axis, extent in enumerate(shape)]
+
+
+def _merged(runs: list[_Run]) -> list[_Run]:
+    result: list[_Run] = []
+    for length, stride in runs:
+        if length != ONE:
+            if result and result[-1][1] == length * stride:
+                length *= result.pop()[0]
+            result.append((length, stride))
+    return result
+
+
+def _cut(runs: list[_Run], shape: Shape) -> list[list[_Run]] | None:
+    """The runs that make up each axis of a shape, if they can be cut so."""
+    if product(length for length, _ in runs) != product(shape):
+        return None
+    rest, axes = list(runs), []
+    for wanted in reversed(shape):
+        axis: list[_Run] = []
+        while wanted != ONE:
+            if not rest:
+                return None
+            length, stride = rest.pop()
+            if length != wanted and wanted.divides(length):
+                rest.append((length / wanted, stride * wanted))
+                length = wanted
+            if not length.divides(wanted):
+                return None
+            axis.insert(0, (length, stride))
+            wanted /= length
+        axes.append(axis)
+    return axes[::-1]
+
+
+def _ranks(runs: Sequence[_Run]) -> list[int]:
+    """The place of each run in the chain's input."""
+    by_stride = {stride: index for index, (_, stride) in enumerate(runs)}
+    ranks, stride = [0] * len(runs), ONE
+    for rank in reversed(range(len(runs))):
+        ranks[by_stride[stride]] = rank
+        stride *= runs[by_stride[stride]][0]
+    return ranks
+
+
+def _transpose_to(runs: list[_Run], shape: Shape, other: Shape) -> Move | None:
+    """The transpose that gives `shape`, if there is one. It starts from `other` if it can."""
+    cut = _cut(runs, shape)
+    if cut is None or any(len(axis) > 1 for axis in cut):
+        return None
+    long = [axis for axis, extent in enumerate(other) if extent != ONE]
+    if len(other) != len(shape) or len(long) != sum(map(len, cut)):
+        long = [axis for axis, parts in enumerate(cut) if parts]
+    ranks = iter(_ranks([parts[0] for parts in cut if parts]))
+    short = (axis for axis in range(len(shape)) if axis not in long)
+    axes = tuple(long[next(ranks)] if parts else next(short) for parts in cut)
+    return Move(tuple(shape[axes.index(axis)] for axis in range(len(shape))), shape, axes)
+
+
+def _spelt(before: Shape, runs: list[_Run], after: Shape) -> list[Move]:
+    if len(runs) <= 1:
+        return [] if before == after else [Move(before, after)]
+    lengths, ranks = tuple(length for length, _ in runs), tuple(_ranks(runs))
+    strided = _strided(lengths)
+    undone = _transpose_to([strided[ranks.index(rank)] for rank in range(len(runs))], before, after)
+    plain = Move(tuple(lengths[ranks.index(rank)] for rank in range(len(runs))), lengths, ranks)
+    options = [
+        [move for move in (Move(before, turn.before), turn, Move(turn.after, after)) if move is turn or _acts(move)]
+        for turn in (undone and undone.inverse(), _transpose_to(runs, after, before), plain)
+        if turn
+    ]
+    return min(options, key=len)
+
+
+def _acts(reshape: Move) -> bool:
+    return reshape.before != reshape.after

@@ -1,0 +1,110 @@
+"""What a rule is, and what it builds its answer with."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from relayx.errors import Error
+from relayx.graph.edits import Maker
+from relayx.graph.extents import Extent
+from relayx.graph.view import Node
+
+
+@dataclass(frozen=True)
+class Change:
+    """The long form of a rule's answer: several nodes replaced at once, and an account of it for the log."""
+
+    replaced: Mapping[Node, Node]
+    reason: str
+    #: The nodes whose layers the log names.
+    concerned: Sequence[Node]
+
+
+class Build:
+    """Makes the nodes of a rule's answer. They inherit the span of the node that the rule was given."""
+
+    def __init__(self, maker: Maker, root: Node, crossings: Counter[tuple[str, Node]]) -> None:
+        self._maker = maker
+        self._root = root
+        self._crossings = crossings
+
+    def op(self, name: str, /, *inputs: Any, **attrs: Any) -> Node:
+        """A call of the named op. An input is a node, a list of nodes, an array or a number."""
+        unpacked = [item.operands if isinstance(item, Node) and item.op == "tuple" else item for item in inputs]
+        return self._maker.call(name, self._operands(unpacked), attrs, self._root)
+
+    def like(self, node: Node, /, *inputs: Any) -> Node:
+        """The op, attributes and span of `node`, on other inputs."""
+        if not node.is_op or len(inputs) != len(node.inputs):
+            raise Error(f"like takes an op call and as many inputs as it has, not {node.op} and {len(inputs)}")
+        return self._maker.like(node, self._operands(inputs))
+
+    def constant(self, value: Any, dtype: str | None = None) -> Node:
+        """An array keeps its dtype. A number or a list gets that of the rule's node."""
+        dtype = dtype or getattr(value, "dtype", None) or self._root.dtype
+        return self._maker.constant(np.asarray(value, dtype, order="C"), self._root)
+
+    def at(self, node: Node) -> Build:
+        """Makes nodes with the span of another node."""
+        return Build(self._maker, node, self._crossings)
+
+    @property
+    def has_unnamed_extents(self) -> bool:
+        return self._maker.HAS_UNNAMED_EXTENTS
+
+    def extents(self, node: Node) -> list[Extent | None]:
+        return self._maker.extents(node)
+
+    def may_cross(self, node: Node, walk: str, most: int) -> bool:
+        """Count a step of a walk through the graph. With `most` for each node, all walks together stay linear."""
+        self._crossings[walk, node] += 1
+        return self._crossings[walk, node] <= most
+
+    def _operands(self, inputs: Sequence[Any]) -> list[Any]:
+        """A number takes the dtype of the last tensor before it, or else of the first after it."""
+        dtype = next((item.dtype for item in inputs if isinstance(item, Node)), None)
+        operands: list[Any] = []
+        for item in inputs:
+            if isinstance(item, Node):
+                operands.append(item)
+                dtype = item.dtype if item.dtype != "bool" else None
+            elif isinstance(item, list | tuple) and any(isinstance(part, Node) for part in item):
+                operands.append(self._operands(item))
+            else:
+                operands.append(self.constant(item, getattr(item, "dtype", dtype)))
+        return operands
+
+
+Answer = Node | Change | str
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    ops: tuple[str, ...]
+    where: Callable[[Node], bool] | None
+    function: Callable[[Node, Build], Answer]
+    #: The first line of the function's docstring.
+    identity: str
+
+
+def rule(*ops: str, where: Callable[[Node], bool] | None = None) -> Callable[[Callable[[Node, Build], Answer]], Rule]:
+    """Make a rule of `function(node, build)`, which returns the node's replacement, or the reason for leaving it.
+
+    The rule is tried on each call of one of `ops` for which `where(node)` holds. `transform.Rewrite` applies it.
+    """
+    if not ops or not all(isinstance(name, str) for name in ops):
+        raise Error('rule takes the names of the ops to try it on, as in @relayx.rule("divide")')
+
+    def decorate(function: Callable[[Node, Build], Answer]) -> Rule:
+        if not callable(function):
+            raise Error(f"a rule is made of a function of (node, build), not of {type(function).__name__}")
+        identity = (function.__doc__ or "").strip().partition("\n")[0]
+        return Rule(getattr(function, "__name__", type(function).__name__), ops, where, function, identity)
+
+    return decorate

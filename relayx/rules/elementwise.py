@@ -1,0 +1,153 @@
+"""Connected elementwise ops of one shape, and how to compute them in another."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from relayx.graph.extents import ONE
+from relayx.graph.view import Node
+from relayx.rules import constants
+from relayx.rules.axes import groups, padded, regrouped, trimmed
+from relayx.rules.chains import Move
+from relayx.rules.contract import Build
+
+#: Ops all of whose inputs broadcast against one another.
+_PLAIN = """abs acos acosh add asin asinh atan atanh bitwise_and bitwise_not bitwise_or bitwise_xor cast ceil clip copy
+    cos cosh divide equal erf exp fast_erf fast_exp fast_tanh fixed_point_multiply floor floor_divide floor_mod greater
+    greater_equal isfinite isinf isnan left_shift less less_equal log log10 log2 logical_and logical_not logical_or
+    logical_xor maximum minimum mod multiply negative nn.gelu nn.gelu_tanh nn.leaky_relu nn.relu nn.relu6 nn.selu
+    nn.silu nn.softplus not_equal power right_shift round rsqrt sigmoid sign sin sinh sqrt square subtract tan tanh
+    trunc trunc_divide trunc_mod where"""
+_QUANTISED_UNARY = "abs erf exp hardswish leaky_relu log rsqrt sigmoid sqrt tanh"
+
+
+@dataclass(frozen=True)
+class _Signature:
+    #: How many leading inputs broadcast. The others are numbers, or vectors along an axis.
+    tensors: int | None = None
+    #: The attributes that name that axis.
+    axes: tuple[str, ...] = ()
+
+
+_ALONG_AXIS = _Signature(1, ("axis",))
+_SIGNATURES = {
+    **dict.fromkeys(_PLAIN.split(), _Signature()),
+    **{f"qnn.{name}": _Signature(1) for name in _QUANTISED_UNARY.split()},
+    **dict.fromkeys(("qnn.add", "qnn.subtract", "qnn.mul"), _Signature(2, ("lhs_axis", "rhs_axis"))),
+    **dict.fromkeys(("qnn.quantize", "qnn.dequantize", "qnn.requantize", "quantize", "dequantize"), _ALONG_AXIS),
+    **dict.fromkeys(("nn.bias_add", "nn.prelu"), _ALONG_AXIS),
+}
+#: A constant may be tiled to this many elements to fit the other shape.
+_MOST_NEW_ELEMENTS = 1 << 12
+_MOST_CROSSINGS = 8
+
+
+def is_elementwise(node: Node) -> bool:
+    return node.is_op and node.op in _SIGNATURES and all(item.type.shape is not None for item in node.inputs)
+
+
+def _signature(node: Node) -> _Signature:
+    return _SIGNATURES.get(node.native_op or "") or _SIGNATURES[node.op]
+
+
+def tensors(node: Node) -> list[Node]:
+    return node.inputs[: _signature(node).tensors]
+
+
+def region_around(start: Node, build: Build) -> list[Node] | None:
+    """In order of execution. None if it has been looked at too often."""
+
+    def fits(node: Node) -> bool:
+        is_alike = is_elementwise(node) and node.block == start.block and node.shape == start.shape
+        return is_alike and build.extents(node) == extents and not constants.is_known(node)
+
+    extents = build.extents(start)
+    found, stack = {start: None}, [start]
+    while stack:
+        node = stack.pop()
+        if not build.may_cross(node, "region", _MOST_CROSSINGS):
+            return None
+        for other in (*tensors(node), *(user for user in node.users if is_elementwise(user))):
+            if other not in found and fits(other):
+                found[other] = None
+                stack.append(other)
+    waiting = {node: len(found.keys() & node.inputs) for node in found}
+    order = [node for node, count in waiting.items() if not count]
+    for node in order:
+        for user in node.users:
+            if user in waiting:
+                waiting[user] -= 1
+                order += [] if waiting[user] else [user]
+    return order
+
+
+def moved_input(value: Node, move: Move, build: Build) -> Node | None:
+    """An input of the region, fit to broadcast to the new shape. None if there is no such form."""
+    shape = padded(value.shape, len(move.before))
+    if all(extent == 1 for extent in shape) and len(value.shape) <= len(move.after) and any(
+        extent != ONE for extent in move.after
+    ):
+        return value
+    if constants.is_known(value):
+        array: Any = constants.value(value).reshape(shape)
+        if move.axes is None:
+            array = regrouped(array, move.before, move.after, _MOST_NEW_ELEMENTS)
+        else:
+            array = array.transpose(move.axes)
+        return None if array is None else build.constant(array.reshape(trimmed(array.shape)))
+    is_full = [extent != 1 or whole == ONE for extent, whole in zip(shape, move.before, strict=True)]
+    if all(is_full) and len(value.shape) == len(shape):
+        return move.on(value, build)
+    return _moved_broadcast(value, is_full, move, build) if value.type.is_static else None
+
+
+def _moved_broadcast(value: Node, is_full: list[bool], move: Move, build: Build) -> Node | None:
+    shape = padded(value.shape, len(move.before))
+    if move.axes is not None:
+        wanted = [shape[axis] for axis in move.axes]
+        long = [axis for axis in move.axes if shape[axis] != 1]
+        if long != sorted(long):
+            ranked = value if value.shape == shape else build.op("reshape", value, newshape=shape)
+            return build.op("transpose", ranked, axes=list(move.axes))
+    else:
+        wanted = [1] * len(move.after)
+        for ours, theirs in groups(move.before, move.after):
+            if any(is_full[axis] for axis in ours):
+                if not all(is_full[axis] for axis in ours) or not all(move.after[i].is_static for i in theirs):
+                    return None
+                for axis in theirs:
+                    wanted[axis] = int(move.after[axis])
+    if len(value.shape) <= len(wanted) and padded(value.shape, len(wanted)) == tuple(wanted):
+        return value
+    return build.op("reshape", value, newshape=wanted)
+
+
+def moved_op(node: Node, inputs: list[Node], move: Move, build: Build) -> Node | None:
+    """The op on inputs of the new shape. None if it works along an axis that the new shape does not have."""
+    signature = _signature(node)
+    numbers = node.inputs[len(inputs) :]
+    if not signature.axes:
+        return None if any(item.shape for item in numbers) else build.like(node, *inputs, *numbers)
+    if len(signature.axes) > 1 or not move.before or not move.after:
+        # Each side of a quantised sum names an axis of its own, so only whole-tensor scales are moved.
+        if any(item.shape for item in numbers):
+            return None
+        axis: int | None = -1
+    elif any(item.shape for item in numbers):
+        axis = _moved_axis(node.attrs["axis"] % len(move.before), move)
+    else:
+        axis = -1
+    if axis is None or (len(signature.axes) == 1 and len(inputs[0].shape) != len(move.after)):
+        return None
+    attrs = {key: value for key, value in node.attrs.items() if value is not None} | dict.fromkeys(signature.axes, axis)
+    return build.at(node).op(node.native_op or node.op, *inputs, *numbers, **attrs)
+
+
+def _moved_axis(axis: int, move: Move) -> int | None:
+    if move.axes is not None:
+        return move.axes.index(axis)
+    if move.before[axis] == ONE:
+        return move.after.index(ONE) if ONE in move.after else None
+    alone = (theirs for ours, theirs in groups(move.before, move.after) if ours == [axis] and len(theirs) == 1)
+    return next((theirs[0] for theirs in alone), None)

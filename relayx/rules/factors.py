@@ -1,0 +1,169 @@
+"""The algebra of a factor: which inputs of an op can take it, and whether a constant can hold it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+
+from relayx.graph.view import Node
+from relayx.rules import constants
+from relayx.rules.axes import padded
+
+BROADCASTING = ("add", "subtract", "multiply", "divide", "broadcast_to", "dyn.broadcast_to")
+CONVOLUTIONS = tuple(f"nn.conv{rank}d{kind}" for rank in (1, 2, 3) for kind in ("", "_transpose"))
+#: A bias may grow to this many elements by taking a factor.
+_MOST_NEW_ELEMENTS = 1 << 16
+
+
+class Goal(NamedTuple):
+    """One input of a node is to be multiplied by a factor."""
+
+    reader: Node
+    position: int
+    factor: np.ndarray
+
+
+#: Alternatives, each of which needs all its goals met; or the reason why there is none.
+Ways = list[list[Goal]] | str
+
+
+def compact(factor: np.ndarray) -> np.ndarray:
+    """With extent one along each axis on which it does not vary."""
+    for axis in range(factor.ndim):
+        if factor.shape[axis] > 1 and np.all(factor == (first := factor.take([0], axis))):
+            factor = first
+    return factor
+
+
+def scaled(array: np.ndarray, factor: np.ndarray, may_grow: bool) -> np.ndarray | str:
+    """The product, rounded once. It must keep clear of the ends of the dtype's range, as sums of it are to come."""
+    shape = np.broadcast_shapes(array.shape, factor.shape)
+    if np.prod(shape) > max(array.size, _MOST_NEW_ELEMENTS * may_grow):
+        return f"a constant of shape {array.shape} would have to grow to {shape}"
+    limits, size = np.finfo(array.dtype), np.abs(factor)
+    axes = tuple(axis for axis, extent in enumerate(factor.shape) if extent == 1)
+    peak = np.abs(array).max(axes, keepdims=True)
+    if not np.isfinite(peak).all():
+        peak = np.abs(array).max(axes, keepdims=True, where=np.isfinite(array), initial=0)
+    with np.errstate(all="ignore"):
+        if np.any((size > 1) & ~(peak * size <= float(limits.max) ** 0.75)):
+            return f"the scaled constant could overflow {array.dtype}"
+        if np.any((size < 1) & (size > 0) & (peak > 0) & (peak * size < float(limits.tiny) ** 0.75)):
+            return f"the scaled constant could underflow {array.dtype}"
+        return np.multiply(array, factor, out=np.empty(shape, array.dtype), dtype="float64", casting="same_kind")
+
+
+def through(node: Node, factor: np.ndarray) -> Ways:
+    """How the inputs of a node can give its result a factor."""
+    if node.op == "input":
+        return f"it reaches the input {node.native.name}, and no constant weights"
+    place = f"{node.op} in {node.source}" if node.source else node.op
+    if node.op in ("negative", "broadcast_to", "dyn.broadcast_to"):
+        return [[Goal(node, 0, factor)]]
+    if node.op == "transpose" and node.shape:
+        return [[Goal(node, 0, factor.transpose(np.argsort(node.attrs["axes"])))]]
+    if node.op not in ("add", "subtract", "multiply", "divide", "matmul", *CONVOLUTIONS):
+        return f"a factor does not pass through {place}"
+    if any(item.dtype != node.dtype or item.type.shape is None for item in node.inputs):
+        return f"the inputs of {place} have another dtype than its result, or no known rank"
+    if node.op in ("add", "subtract"):
+        return [[Goal(node, 0, factor), Goal(node, 1, factor)]]
+    goals = [goal for goal in _sides(node, factor) if goal is not None]
+    weights = [goal for goal in goals if constants.is_known(node.inputs[goal.position])]
+    if not goals:
+        return f"the factor varies along an axis of {place} that its weights do not have"
+    if not weights and not is_moderate(factor, node.dtype):
+        return f"an input of {place} could overflow or underflow {node.dtype}"
+    return [[goal] for goal in weights or goals]
+
+
+def is_moderate(factor: np.ndarray, dtype: str) -> bool:
+    """Whether values that are not known in advance can be trusted to stay in range."""
+    limits, size = np.finfo(dtype), np.abs(factor)
+    return bool(np.all((size == 0) | ((size >= float(limits.tiny) ** 0.5) & (size <= float(limits.max) ** 0.25))))
+
+
+def _sides(node: Node, factor: np.ndarray) -> list[Goal | None]:
+    if node.op == "multiply":
+        return [Goal(node, 0, factor), Goal(node, 1, factor)]
+    if node.op == "divide":
+        if constants.is_known(node.inputs[1]) and np.all(np.abs(factor) > np.finfo("float64").tiny):
+            return [Goal(node, 1, 1 / factor)]
+        return [Goal(node, 0, factor)]
+    if factor.size == 1:
+        return [uniform(node, position, factor) for position in (0, 1)]
+    if node.op == "matmul":
+        return [_matrix(node, position, factor) for position in (0, 1)]
+    return [_filters(node, factor)]
+
+
+def uniform(node: Node, position: int, factor: np.ndarray) -> Goal:
+    return Goal(node, position, factor.reshape((1,) * len(node.inputs[position].shape)))
+
+
+def _matrix(node: Node, position: int, factor: np.ndarray) -> Goal | None:
+    """The left side can scale rows, and the right side columns."""
+    ranks = [len(item.shape) for item in node.inputs]
+    if ranks[1] == 1:
+        factor = factor[..., None]
+    if ranks[0] == 1:
+        factor = factor[..., None, :]
+    if factor.shape[-1 - position] != 1:
+        return None
+    return _as_stored(node, position, factor)
+
+
+def _as_stored(node: Node, position: int, factor: np.ndarray) -> Goal | None:
+    """From a factor over the matrices that a matmul multiplies to one over its input, transposed or not."""
+    rank = len(node.inputs[position].shape)
+    if node.attrs[("transpose_a", "transpose_b")[position]]:
+        factor = factor.swapaxes(-1, -2)
+    shape = padded(factor.shape, rank)[-rank:]
+    return Goal(node, position, factor.reshape(shape)) if rank > 1 and np.prod(shape) == factor.size else None
+
+
+def _filters(node: Node, factor: np.ndarray) -> Goal | None:
+    """One number for each output channel goes to that channel's filters."""
+    layouts = _layouts(node, "out_layout")
+    if layouts is None or factor.shape[layouts[0].index("C")] != factor.size:
+        return None
+    kernel, groups = layouts[1], node.attrs["groups"]
+    outputs, inputs = (node.inputs[1].shape[kernel.index(axis)] for axis in "OI")
+    if node.op.endswith("transpose") and outputs * groups == factor.size:
+        table = np.repeat(factor.reshape(groups, outputs), inputs // groups, 0).T
+    elif outputs == factor.size:
+        table = factor.reshape(outputs, 1)
+    elif outputs == groups and outputs * inputs == factor.size and kernel == "HWOI":
+        table = factor.reshape(outputs, inputs)  # Relay's depthwise weights: (channels, multiplier)
+    else:
+        return None
+    return Goal(node, 1, _over_kernel(table, kernel))
+
+
+def _layouts(node: Node, key: str) -> tuple[str, str] | None:
+    """Those of the data and of the kernel, if they are plain. Relay's 1-D transposed op mislabels its kernel."""
+    data, kernel = node.attrs[key], node.attrs["kernel_layout"]
+    is_mislabelled = node.native_op == "nn.conv1d_transpose" and kernel != "IOW"
+    is_plain = (data + kernel).isalpha() and node.inputs[1].type.is_static and not is_mislabelled
+    return (data, kernel) if is_plain else None
+
+
+def _over_kernel(table: np.ndarray, kernel: str) -> np.ndarray:
+    """A table by output and input channel, in the layout of a kernel."""
+    spread = table.reshape(*table.shape, *[1] * (len(kernel) - 2))
+    return compact(np.moveaxis(spread, (0, 1), (kernel.index("O"), kernel.index("I"))))
+
+
+def to_other_side(node: Node, position: int, factor: np.ndarray) -> Goal | None:
+    """The factor for the other input of a matmul or a convolution that has the same effect as on this one."""
+    other = 1 - position
+    if factor.size == 1:
+        return uniform(node, other, factor)
+    if node.op == "matmul" and factor.ndim > 1:
+        factor = factor.swapaxes(-1, -2) if node.attrs[("transpose_a", "transpose_b")[position]] else factor
+        return _as_stored(node, other, factor.swapaxes(-1, -2)) if factor.shape[position - 2] == 1 else None
+    layouts = _layouts(node, "data_layout") if node.op in CONVOLUTIONS and position == 0 else None
+    if layouts is None or node.attrs["groups"] != 1 or factor.shape[layouts[0].index("C")] != factor.size:
+        return None
+    return Goal(node, 1, _over_kernel(factor.reshape(1, -1), layouts[1]))

@@ -1,0 +1,121 @@
+"""Constant factors go into the nearest constant weights.
+
+(x @ W + b) * s  ==  x @ (W * s) + b * s
+(q @ k) * s      ==  (q * s) @ k
+(x * s) @ W      ==  x @ (s * W)
+"""
+
+from collections import deque
+
+import numpy as np
+
+from relayx.graph.view import Node
+from relayx.rules import constants, factors
+from relayx.rules.axes import RESHAPES, padded, trimmed
+from relayx.rules.contract import Build, Change, rule
+from relayx.rules.factors import Goal
+from relayx.rules.scaling import Scaling, across_views, is_view, named, sole_reader
+
+_ROUNDINGS = ("round", "floor", "ceil", "trunc", "quantize", "qnn.quantize")
+#: What may stand between a scale and the rounding that it prepares.
+_BEFORE_ROUNDING = ("add", "subtract", "clip", "minimum", "maximum", "transpose", *RESHAPES)
+_MOST_NODES_TO_ROUNDING = 8
+_MOST_CROSSINGS = 8
+
+
+@rule("multiply", "divide", where=lambda node: sum(map(constants.is_known, node.inputs)) == 1)
+def fold_scale(node: Node, build: Build) -> Change | str:
+    """(x @ W + b) * s  ==  x @ (W * s) + b * s"""
+    position = int(constants.is_known(node.inputs[0]))
+    value, scale = node.inputs[position], node.inputs[1 - position]
+    if node.op == "divide" and position == 1:
+        return "the constant is the dividend, so the result is not a multiple of the other input"
+    if node.dtype not in constants.FLOATS:
+        return "folding could change how integers round or overflow"
+    if value.type.shape is None or value.shape != node.shape:
+        return "broadcasting the constant changes the result's shape"
+    with np.errstate(all="ignore"):
+        factor = constants.value(scale).astype("float64").reshape(padded(scale.shape, len(node.shape)))
+        factor = factors.compact(np.asarray(1 / factor) if node.op == "divide" else factor)
+    if not np.isfinite(factor).all():
+        return "the factor is not finite"
+    if np.all(factor == 1):
+        return Change({node: value}, "the factor was one", [node])
+    if rounding := _rounding_after(node):
+        return f"folding could change how {named(rounding)} rounds the result to integers"
+    scaling = Scaling(build)
+    if reason := scaling.absorb(Goal(node, position, factor)):
+        later = _next_product(node, factor, build)
+        if later is None or scaling.absorb(later):
+            return reason
+    words = f"the factor {factor.item():.6g}" if factor.size == 1 else f"a factor of shape {trimmed(factor.shape)}"
+    return _change(node, {node: value}, scaling, words)
+
+
+@rule("nn.batch_norm")
+def fold_batch_norm(node: Node, build: Build) -> Change | str:
+    """batch_norm(conv(x, W))  ==  conv(x, W * s) + (beta - mean * s), where s = gamma / sqrt(variance + epsilon)"""
+    value, *statistics = node.inputs
+    if node.attrs["training"]:
+        return "it is in training mode"
+    if not all(map(constants.is_known, statistics)):
+        return "its statistics are not constants"
+    if node.is_output or not all(user.op == "tuple_item" and user.attrs["index"] == 0 for user in node.users):
+        return "its statistics are read too"
+    if value.dtype not in constants.FLOATS or not value.shape:
+        return "its input is not a float tensor of known rank"
+    shape = [-1 if axis == node.attrs["axis"] % len(value.shape) else 1 for axis in range(len(value.shape))]
+    gamma, beta, mean, variance = (constants.value(item).astype("float64").reshape(shape) for item in statistics)
+    with np.errstate(all="ignore"):
+        factor = (gamma if node.attrs["scale"] else 1) / np.sqrt(variance + node.attrs["epsilon"])
+        shift = (beta if node.attrs["center"] else 0) - mean * factor
+        if not np.isfinite(factor).all() or not np.isfinite(shift.astype(value.dtype)).all():
+            return f"its factor or its shift is not finite in {value.dtype}"
+    scaling = Scaling(build)
+    if reason := scaling.absorb(Goal(node, 0, factors.compact(factor))):
+        return reason
+    if not scaling.shift(value, shift):
+        value = build.op("add", value, shift.astype(value.dtype).reshape(trimmed(shift.shape)))
+    return _change(node, dict.fromkeys(node.users, value), scaling, "the batch norm")
+
+
+def _change(node: Node, replaced: dict[Node, Node], scaling: Scaling, subject: str) -> Change:
+    takers = scaling.replacements()
+    ordered = sorted(takers, key=lambda taker: taker.index)
+    reason = f"{subject} went into the constants of {' and '.join(map(named, ordered))}"
+    return Change(replaced | takers, reason, [node, *ordered])
+
+
+def _rounding_after(node: Node) -> Node | None:
+    """A value that lies just on a step could fall to the other side if it were computed in another order."""
+    queue = deque(node.users[:_MOST_NODES_TO_ROUNDING])
+    for _ in range(_MOST_NODES_TO_ROUNDING):
+        if not queue:
+            break
+        reader = queue.popleft()
+        if reader.op in _ROUNDINGS or (reader.op == "cast" and "int" in reader.dtype):
+            return reader
+        if reader.op in _BEFORE_ROUNDING:
+            queue += reader.users[:_MOST_NODES_TO_ROUNDING]
+    return None
+
+
+def _next_product(node: Node, factor: np.ndarray, build: Build) -> Goal | None:
+    """The other input of the matmul or convolution that alone reads a scaled value, with its share of the factor."""
+    value = start = node
+    while (reader := sole_reader(value)) and build.may_cross(reader, "scale onward", _MOST_CROSSINGS):
+        if is_view(reader) and reader.inputs[0] is value:
+            value = reader
+            continue
+        moved = across_views(factor, start, value, build) if value is not start else factor
+        if isinstance(moved, str) or reader.dtype != node.dtype or value.type.shape is None:
+            return None
+        if reader.op in ("matmul", *factors.CONVOLUTIONS) and factors.is_moderate(factor, node.dtype):
+            return None if _rounding_after(reader) else factors.to_other_side(reader, reader.inputs.index(value), moved)
+        if reader.op != "transpose":
+            return None
+        value, start, factor = reader, reader, moved.transpose(reader.attrs["axes"])
+    return None
+
+
+RULES = [fold_batch_norm, fold_scale]

@@ -1,0 +1,181 @@
+"""Find the constants that can take a factor, so that a value comes out multiplied by it.
+
+A factor is a float64 array with the rank of the value, and extent one wherever it does not vary. It moves
+from a value to the inputs of its op: to all the terms of a sum, or to one side of a product.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import numpy as np
+
+from relayx.graph.extents import filled
+from relayx.graph.view import Node
+from relayx.rules import constants, factors
+from relayx.rules.axes import RESHAPES, broadcast_shape, regrouped, trimmed
+from relayx.rules.contract import Build
+from relayx.rules.factors import Goal, Ways
+from relayx.rules.slices import Part, part_of
+
+#: Ops that need only the shape of their input.
+_MEASURES = ("shape_of", "ndarray_size", "zeros_like", "ones_like")
+_MOST_CROSSINGS = 64
+_MOST_FACTORS = 1 << 20
+
+_Task = Generator["_Task", Any, str | None]
+
+
+class Scaling:
+    """Collects new constants. Nothing is built until `replacements` is asked for."""
+
+    def __init__(self, build: Build) -> None:
+        self._build = build
+        self._arrays: list[tuple[Node, int, np.ndarray]] = []
+
+    def absorb(self, goal: Goal) -> str | None:
+        """Multiply one input of a node by a factor. Returns the reason if that cannot be done."""
+        stack, answer = [self._absorb(goal)], None
+        while stack:
+            try:
+                stack.append(stack[-1].send(answer))
+                answer = None
+            except StopIteration as done:
+                stack.pop()
+                answer = done.value
+        return answer
+
+    def shift(self, node: Node, amounts: np.ndarray) -> bool:
+        """Add to the result of a node as well, if it adds a bias that has just been scaled."""
+        for index, (reader, position, bias) in enumerate(self._arrays):
+            if reader is node and node.op == "add" and bias.size >= amounts.size:
+                total = (bias + amounts).astype(bias.dtype)
+                if total.size == bias.size:
+                    self._arrays[index] = reader, position, total
+                    return True
+        return False
+
+    def replacements(self) -> dict[Node, Node]:
+        """A copy of each node that reads a new constant. The old constant stays as it is for its other readers."""
+        inputs: dict[Node, list[Any]] = {}
+        while self._arrays:
+            reader, position, array = self._arrays.pop()
+            old = reader.inputs[position].shape
+            shape = old if array.size == np.prod(old) else trimmed(array.shape)
+            if reader.native_op != "nn.bias_add" and len(shape) < len(old):
+                shape = array.shape[-len(old) :]
+            inputs.setdefault(reader, reader.inputs)[position] = self._build.constant(array.reshape(shape))
+        return {node: self._rebuilt(node, operands) for node, operands in inputs.items()}
+
+    def _rebuilt(self, node: Node, inputs: list[Node]) -> Node:
+        if node.native_op == "nn.bias_add" and inputs[1].shape != node.inputs[1].shape:
+            return self._build.at(node).op("add", *inputs)
+        return self._build.like(node, *inputs)
+
+    def _absorb(self, goal: Goal) -> _Task:
+        reader, position, factor = goal
+        value = reader.inputs[position]
+        if constants.is_known(value):
+            array = constants.value(value).reshape(_operand_shape(reader, position))
+            scaled = factors.scaled(array, factor, may_grow=reader.op in factors.BROADCASTING)
+            if isinstance(scaled, str):
+                return scaled
+            self._arrays.append((reader, position, scaled))
+            return None
+        if any(n != 1 and n != m for n, m in zip(factor.shape, _operand_shape(reader, position), strict=True)):
+            return f"the factor varies along an axis over which {named(value)} is broadcast"
+        if part_of(reader) is None and reader.op != "split" and sole_reader(value) is not reader:
+            return f"{named(value)} has another reader, whose value would change"
+        if not self._build.may_cross(value, "scale", _MOST_CROSSINGS):
+            return f"{_MOST_CROSSINGS} factors have been tried on {named(value)} already"
+        ways = self._ways(value, factor.reshape(_own_shape(reader, position, factor)))
+        if isinstance(ways, str):
+            return ways
+        reasons, kept = [], len(self._arrays)
+        for way in ways:
+            for part in sorted(way, key=lambda part: constants.is_known(part.reader.inputs[part.position])):
+                if reason := (yield self._absorb(part)):
+                    reasons.append(reason)
+                    del self._arrays[kept:]
+                    break
+            else:
+                return None
+        return reasons[0]
+
+    def _ways(self, node: Node, factor: np.ndarray) -> Ways:
+        if is_view(node):
+            chain = [node]
+            while is_view(source := chain[-1].inputs[0]) and sole_reader(source) is chain[-1]:
+                if not self._build.may_cross(source, "scale", _MOST_CROSSINGS):
+                    break
+                chain.append(source)
+            moved = across_views(factor, node, chain[-1].inputs[0], self._build)
+            return moved if isinstance(moved, str) else [[Goal(chain[-1], 0, moved)]]
+        if part := part_of(node):
+            return _into_whole(node, part, factor)
+        return factors.through(node, factor)
+
+
+def named(node: Node) -> str:
+    if node.op == "input":
+        return f"the input {node.native.name}"
+    return f"{node.op} in {node.source}" if node.source else node.op
+
+
+def _readers(node: Node) -> Iterator[Node]:
+    return (user for user in node.users if user.op not in _MEASURES)
+
+
+def sole_reader(node: Node) -> Node | None:
+    """The one node that depends on the values of this one, and does so through one input."""
+    readers = _readers(node)
+    first = next(readers, None)
+    is_sole = first and not node.is_output and next(readers, None) is None and first.reads.count(node) == 1
+    return first if is_sole else None
+
+
+def is_view(node: Node) -> bool:
+    """Whether it holds the elements of its first input, in order. Relax's `match_cast` is one such."""
+    if node.op in ("opaque", "cast") and len(node.inputs) == 1 and not node.bodies:
+        return node.type.shape is not None and node.dtype == node.inputs[0].dtype
+    return node.op in (*RESHAPES, "dyn.reshape", "copy", "annotation.stop_fusion")
+
+
+def across_views(factor: np.ndarray, start: Node, end: Node, build: Build) -> np.ndarray | str:
+    if factor.size == 1:
+        return factor.reshape((1,) * len(end.shape))
+    moved = regrouped(factor, filled(build.extents(start)), filled(build.extents(end)), _MOST_FACTORS)
+    return f"the factor's axes are lost in {named(start)}" if moved is None else factors.compact(moved)
+
+
+def _operand_shape(reader: Node, position: int) -> tuple[Any, ...]:
+    return broadcast_shape(reader, position) if reader.op in factors.BROADCASTING else reader.inputs[position].shape
+
+
+def _own_shape(reader: Node, position: int, factor: np.ndarray) -> tuple[int, ...]:
+    """The factor's shape, without the axes that broadcasting gives to the input."""
+    if reader.native_op == "nn.bias_add" and position == 1:
+        return (factor.size,)
+    return factor.shape[factor.ndim - len(reader.inputs[position].shape) :]
+
+
+def _into_whole(node: Node, part: Part, factor: np.ndarray) -> Ways:
+    """The factor covers the part that is read, and is one elsewhere. No other reader may see that part."""
+    whole = part.whole
+    pieces = [piece for user in _readers(whole) for piece in (user.users if user.op == "split" else [user])]
+    is_returned = whole.is_output or any(user.op == "split" and user.is_output for user in whole.users)
+    others = [part_of(piece) for piece in pieces if piece is not node]
+    if is_returned or not all(other and other.whole is whole and part.avoids(other) for other in others):
+        return f"{named(whole)} has another reader, whose value would change"
+    factor = factor if part.dropped is None else np.expand_dims(factor, part.dropped)
+    if any(indices is None and factor.shape[axis] != 1 for axis, indices in part.ranges.items()):
+        return f"the bounds of {named(part.reader)} are not known"
+    ranges = {axis: span for axis, span in part.ranges.items() if span is not None}
+    ranges = {axis: span for axis, span in ranges.items() if others or factor.shape[axis] != 1}
+    shape = [whole.shape[axis] if axis in ranges else extent for axis, extent in enumerate(factor.shape)]
+    if np.prod(shape) > _MOST_FACTORS:
+        return f"{named(part.reader)} cuts too many axes"
+    spread = np.ones(shape)
+    spread[np.ix_(*(ranges.get(axis, range(extent)) for axis, extent in enumerate(shape)))] = factor
+    return [[Goal(part.reader, 0, factors.compact(spread))]]
