@@ -12,7 +12,7 @@ from relayx.graph.extents import ONE, Shape
 from relayx.graph.view import Node
 
 #: Ops whose result holds the elements of their first input, in the same order.
-RESHAPES = ("reshape", "squeeze", "expand_dims", "flatten", "nn.batch_flatten", "reshape_like")
+RESHAPES = ("reshape", "squeeze", "expand_dims", "flatten", "nn.batch_flatten", "reshape_like", "dyn.reshape")
 
 Group = tuple[list[int], list[int]]
 

@@ -15,6 +15,8 @@ from relayx.graph.view import Node
 from relayx.rules.axes import RESHAPES
 from relayx.rules.contract import Build
 
+MOVES = (*RESHAPES, "transpose")
+
 _Run = tuple[Extent, Extent]
 
 
@@ -45,7 +47,7 @@ class Move:
 
 
 def is_move(node: Node) -> bool:
-    if node.op not in (*RESHAPES, "transpose") or (len(node.inputs) > 1 and not node.type.is_static):
+    if node.op not in MOVES or (node.op == "reshape" and len(node.inputs) > 1):
         return False
     return all(item.type.shape is not None and 0 not in item.shape for item in (node, node.inputs[0]))
 
@@ -76,13 +78,14 @@ def chain_from(node: Node) -> list[Node]:
 def moves_of(chain: Sequence[Node], build: Build) -> list[Move]:
     """What each node does, in symbols that hold along the whole chain."""
     shapes = [filled(build.extents(chain[0].inputs[0]))]
+    size = product(shapes[0])
     for node in chain:
-        shapes.append(_shape_after(node, shapes[-1], build.extents(node)))
+        shapes.append(_shape_after(node, shapes[-1], build.extents(node), size))
     axes = [node.attrs["axes"] if node.op == "transpose" else None for node in chain]
     return [Move(before, after, order) for (before, after), order in zip(pairwise(shapes), axes, strict=True)]
 
 
-def _shape_after(node: Node, before: Shape, known: list[Extent | None]) -> Shape:
+def _shape_after(node: Node, before: Shape, known: list[Extent | None], size: Extent) -> Shape:
     if node.op == "transpose":
         return tuple(before[axis] for axis in node.attrs["axes"])
     unknown = [axis for axis, extent in enumerate(known) if extent is None]
@@ -90,11 +93,11 @@ def _shape_after(node: Node, before: Shape, known: list[Extent | None]) -> Shape
     if node.op in ("squeeze", "expand_dims") and len(carried) == len(unknown):
         for axis, extent in zip(unknown, carried, strict=True):
             known[axis] = extent
-    elif unknown and node.native_op == "reshape" and min(codes := node.attrs["newshape"]) >= -1:
+    elif len(unknown) > 1 and node.native_op == "reshape" and min(codes := node.attrs["newshape"]) >= -1:
         for axis in unknown:
             known[axis] = before[axis] if codes[axis] == 0 else None
     if known.count(None) == 1:
-        known[known.index(None)] = product(before) / product(extent for extent in known if extent)
+        known[known.index(None)] = size / product(extent for extent in known if extent)
     return filled(known)
 
 

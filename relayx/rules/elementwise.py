@@ -85,8 +85,10 @@ def region_around(start: Node, build: Build) -> list[Node] | None:
 def moved_input(value: Node, move: Move, build: Build) -> Node | None:
     """An input of the region, fit to broadcast to the new shape. None if there is no such form."""
     shape = padded(value.shape, len(move.before))
-    if all(extent == 1 for extent in shape) and len(value.shape) <= len(move.after) and any(
-        extent != ONE for extent in move.after
+    if (
+        all(extent == 1 for extent in shape)
+        and len(value.shape) <= len(move.after)
+        and any(extent != ONE for extent in move.after)
     ):
         return value
     if constants.is_known(value):

@@ -130,7 +130,9 @@ def _filters(node: Node, factor: np.ndarray) -> Goal | None:
         return None
     kernel, groups = layouts[1], node.attrs["groups"]
     outputs, inputs = (node.inputs[1].shape[kernel.index(axis)] for axis in "OI")
-    if node.op.endswith("transpose") and outputs * groups == factor.size:
+    if node.op.endswith("transpose"):
+        if outputs * groups != factor.size:
+            return None
         table = np.repeat(factor.reshape(groups, outputs), inputs // groups, 0).T
     elif outputs == factor.size:
         table = factor.reshape(outputs, 1)

@@ -139,7 +139,7 @@ def is_view(node: Node) -> bool:
     """Whether it holds the elements of its first input, in order. Relax's `match_cast` is one such."""
     if node.op in ("opaque", "cast") and len(node.inputs) == 1 and not node.bodies:
         return node.type.shape is not None and node.dtype == node.inputs[0].dtype
-    return node.op in (*RESHAPES, "dyn.reshape", "copy", "annotation.stop_fusion")
+    return node.op in (*RESHAPES, "copy", "annotation.stop_fusion")
 
 
 def across_views(factor: np.ndarray, start: Node, end: Node, build: Build) -> np.ndarray | str:

@@ -9,8 +9,8 @@ from __future__ import annotations
 
 from relayx.graph.view import Node
 from relayx.rules import elementwise
-from relayx.rules.axes import RESHAPES, groups
-from relayx.rules.chains import Move, chain_from, chain_to, is_move, moves_of, shortest
+from relayx.rules.axes import groups
+from relayx.rules.chains import MOVES, Move, chain_from, chain_to, is_move, moves_of, shortest
 from relayx.rules.contract import Build, Change, rule
 from relayx.rules.slices import part_of
 from relayx.rules.wording import described
@@ -37,7 +37,7 @@ def drop_identity(node: Node, build: Build) -> Change:
     return Change({node: source}, "it gave its input back unchanged", [node])
 
 
-@rule(*RESHAPES, "transpose", where=is_move)
+@rule(*MOVES, where=is_move)
 def collapse_chain(node: Node, build: Build) -> Change | str:
     """reshape(reshape(x, a), b)  ==  reshape(x, b)"""
     if not build.may_cross(node, "chain", _MOST_CROSSINGS):
@@ -78,7 +78,7 @@ def _knows_as_much(new: Node, old: Node) -> bool:
     return all(known is None or found is not None for found, known in zip(new.shape, old.shape, strict=True))
 
 
-@rule(*RESHAPES, "transpose", where=lambda node: is_move(node) and elementwise.is_elementwise(node.inputs[0]))
+@rule(*MOVES, where=lambda node: is_move(node) and elementwise.is_elementwise(node.inputs[0]))
 def move_across_elementwise(node: Node, build: Build) -> Change | str:
     """reshape(relu(reshape(x, a)), b)  ==  relu(reshape(reshape(x, a), b))
 
@@ -89,7 +89,9 @@ def move_across_elementwise(node: Node, build: Build) -> Change | str:
     if region is None:
         return "other moves have been tried on these elementwise ops already"
     inside, [move] = set(region), moves_of([node], build)
-    entries = [item for item in dict.fromkeys(x for op in region for x in elementwise.tensors(op)) if item not in inside]
+    entries = [
+        item for item in dict.fromkeys(x for op in region for x in elementwise.tensors(op)) if item not in inside
+    ]
     exits = [op for op in region if op.is_output or any(user not in inside for user in op.users)]
     no_gain = "moving it across the elementwise ops before it would cancel nothing"
     if len(exits) == 1 and len(exits[0].users) == 1 and not any(map(is_move, entries)):
