@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 import onnx
 import pytest
-from ir import RELAY, assert_close, const, ir, module, op_calls, random, relay_only, run_stock
+from ir import RELAY, assert_close, const, ir, module, random, relay_only, run_stock
 from oracle import reference
 from rewriting import applied, count, evaluate, random_move, reasons
 

@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import tvm
 from ir import (
-    RELAY,
     assert_close,
     const,
     function,

@@ -256,9 +256,7 @@ def with_shapes(mod, arrays):
     return tvm.IRModule.from_expr(ir.Function(params, body))
 
 
-@pytest.mark.parametrize(
-    ("layers", "shape", "left"), [(1, (1, 1, 16, 16), 0), (2, (1, 16, 16), 2)]
-)
+@pytest.mark.parametrize(("layers", "shape", "left"), [(1, (1, 1, 16, 16), 0), (2, (1, 16, 16), 2)])
 def test_tflite_conv1ds(tmp_path, layers, shape, left):
     path = tflite_files.conv1d(tmp_path / "model.tflite", layers, shape)
     result = simplified(relayx.load(path))
