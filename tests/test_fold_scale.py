@@ -12,7 +12,7 @@ from rewriting import applied, count, evaluate, random_move, reasons
 
 import relayx
 from relayx import compat, dialects
-from relayx.transform import FoldScale
+from relayx.transform import FoldScale, Simplify
 
 SEEDS = range(60 * int(os.environ.get("RELAYX_TEST_SEEDS", 1)))
 SCALES = {"multiply", "divide", "nn.batch_norm"}
@@ -43,6 +43,33 @@ def random_step(net, rng, x, value):
         return net.item(net.split(x, 2, axis=axis), 1), np.split(value, 2, axis)[1]
     other = np.asarray(np.abs(other) + np.float32(0.5))
     return (net.divide(x, const(other)), value / other) if kind % 2 else (net.multiply(const(other), x), other * value)
+
+
+def random_meeting(net, rng, pool):
+    """A sum, a product or a matmul of two values."""
+    x, a = pool[-1]
+    fit = [(y, b) for y, b in pool if b.shape == a.shape]
+    (y, b), kind = fit[rng.integers(len(fit))], rng.integers(3)
+    if kind == 0 and a.ndim == 2:
+        return net.matmul(x, net.transpose(y)), a @ b.T
+    return (net.multiply(x, y), a * b) if kind == 1 else (net.add(x, y), a + b)
+
+
+@pytest.mark.parametrize("transform", [FoldScale, Simplify])
+def test_random_graphs_whose_values_meet(transform):
+    for seed in SEEDS:
+        rng, expected = np.random.default_rng(seed), []
+
+        def build(net, x, rng=rng, expected=expected):
+            pieces = net.split(dense(net, x), 3, axis=1)
+            pool = [(net.item(pieces, i), part) for i, part in enumerate(np.split(X @ W + B, 3, 1))]
+            for _ in range(10):
+                meets = rng.random() < 0.3
+                pool.append(random_meeting(net, rng, pool) if meets else random_step(net, rng, *pool[-1]))
+            expected.extend([pool[-1][1], pool[0][1]])
+            return pool[-1][0], pool[0][0]
+
+        assert_close(evaluate(applied(transform(), module(build, x=X.shape)), X), expected, scale=10)
 
 
 @pytest.mark.parametrize("shared", [False, True])
@@ -104,6 +131,16 @@ def test_fused_projections(parts, separately):
     result = folded(mod)
     assert (count(result, SCALES), count(result, {"add"})) == (0, 1)
     assert_close(evaluate(result, X), evaluate(mod, X))
+
+
+def test_a_sum_of_slices_scales_each_of_their_columns_once():
+    def build(net, x):
+        q, k, v = by_split(net, dense(net, x))
+        return net.multiply(net.subtract(q, k), const(3.0)), v
+
+    mod = module(build, x=X.shape)
+    assert count(folded(mod), SCALES) == 0
+    assert_close(evaluate(folded(mod), X), evaluate(mod, X))
 
 
 def test_a_factor_goes_to_the_keys_if_the_queries_have_another_reader():

@@ -222,6 +222,22 @@ def test_a_quantised_ops_axis_follows_the_move():
 
 
 @relay_only
+def test_relays_ops_with_an_axis():
+    scales, zero = const([0.1, 0.2, 0.3]), const(0, "int32")
+    numbers = [const(0.1), zero] * 3
+
+    def build(net, x):
+        x = ir.qnn.requantize(ir.transpose(x, (1, 0)), scales, zero, const(0.2), zero, axis=0, rounding="TONEAREST")
+        x = ir.qnn.mul(ir.qnn.subtract(x, const([1, 2], "int8"), *numbers), x, *numbers)
+        x = ir.nn.prelu(ir.qnn.dequantize(x, scales, zero, axis=0), const([2.0, 3.0]), axis=1)
+        return ir.transpose(ir.nn.bias_add(x, scales, axis=0), (1, 0))
+
+    mod, x = module(build, x=((2, 3), "int8")), np.int8([[-9, 5, 70], [1, -30, 11]])
+    assert count(simplified(mod), SHAPE_OPS) == 0
+    assert_same(run_stock(simplified(mod), x), run_stock(mod, x))
+
+
+@relay_only
 @pytest.mark.parametrize("batch", [1, None])
 def test_a_qnn_conv1d_loses_all_six(batch):
     def build(net, x, weights, bias, offset):

@@ -36,14 +36,15 @@ class Draft:
         return node in self._live
 
     def replace(self, replaced: Mapping[Node, Node]) -> Stir:
-        """Give the readers of each node another, which may be new, and drop what is then unread."""
+        """Give the readers of each node another, which may be new or itself replaced, and drop what is then unread."""
         stir, own = Stir(), {}
         olds = sorted(replaced, key=lambda node: node.index)
         for old in olds:
             own[old] = self._attach(replaced[old], old)
             stir.added += own[old]
-        for old in reversed(olds):
-            self._redirect(old, replaced[old], set(own[old]), stir)
+        for old in olds:
+            new = replaced[old]
+            self._redirect(old, replaced.get(new, new), set(own[old]), stir)
         self._release([*olds, *stir.added], stir)
         self.is_changed = True
         return stir

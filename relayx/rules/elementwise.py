@@ -98,6 +98,8 @@ def moved_input(value: Node, move: Move, build: Build) -> Node | None:
         else:
             array = array.transpose(move.axes)
         return None if array is None else build.constant(array.reshape(trimmed(array.shape)))
+    if any(extent is None and whole.is_named for extent, whole in zip(shape, move.before, strict=True)):
+        return None  # It may turn out to be one, and broadcast.
     is_full = [extent != 1 or whole == ONE for extent, whole in zip(shape, move.before, strict=True)]
     if all(is_full) and len(value.shape) == len(shape):
         return move.on(value, build)

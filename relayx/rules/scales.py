@@ -108,7 +108,8 @@ def _next_product(node: Node, factor: np.ndarray, build: Build) -> Goal | None:
             value = reader
             continue
         moved = across_views(factor, start, value, build) if value is not start else factor
-        if isinstance(moved, str) or reader.dtype != node.dtype or value.type.shape is None:
+        is_plain = all(item.dtype == node.dtype and item.type.shape is not None for item in (reader, *reader.inputs))
+        if isinstance(moved, str) or not is_plain:
             return None
         if reader.op in ("matmul", *factors.CONVOLUTIONS) and factors.is_moderate(factor, node.dtype):
             return None if _rounding_after(reader) else factors.to_other_side(reader, reader.inputs.index(value), moved)

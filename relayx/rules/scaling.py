@@ -6,6 +6,7 @@ from a value to the inputs of its op: to all the terms of a sum, or to one side 
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Generator, Iterator
 from typing import Any
 
@@ -32,7 +33,10 @@ class Scaling:
 
     def __init__(self, build: Build) -> None:
         self._build = build
-        self._arrays: list[tuple[Node, int, np.ndarray]] = []
+        #: The values that each constant input has had. Two slices of one product both lead to its weights.
+        self._versions: dict[tuple[Node, int], list[np.ndarray]] = defaultdict(list)
+        #: Those inputs in the order of their changes, to undo a way that fails.
+        self._trail: list[tuple[Node, int]] = []
 
     def absorb(self, goal: Goal) -> str | None:
         """Multiply one input of a node by a factor. Returns the reason if that cannot be done."""
@@ -48,19 +52,18 @@ class Scaling:
 
     def shift(self, node: Node, amounts: np.ndarray) -> bool:
         """Add to the result of a node as well, if it adds a bias that has just been scaled."""
-        for index, (reader, position, bias) in enumerate(self._arrays):
-            if reader is node and node.op == "add" and bias.size >= amounts.size:
-                total = (bias + amounts).astype(bias.dtype)
-                if total.size == bias.size:
-                    self._arrays[index] = reader, position, total
-                    return True
+        for position in (0, 1) if node.op == "add" else ():
+            versions = self._versions[node, position]
+            if versions and np.broadcast_shapes(versions[-1].shape, amounts.shape) == versions[-1].shape:
+                versions[-1] = (versions[-1] + amounts).astype(versions[-1].dtype)
+                return True
         return False
 
     def replacements(self) -> dict[Node, Node]:
         """A copy of each node that reads a new constant. The old constant stays as it is for its other readers."""
         inputs: dict[Node, list[Any]] = {}
-        while self._arrays:
-            reader, position, array = self._arrays.pop()
+        for reader, position in dict.fromkeys(self._trail):
+            array = self._versions.pop((reader, position))[-1]
             old = reader.inputs[position].shape
             shape = old if array.size == np.prod(old) else trimmed(array.shape)
             if reader.native_op != "nn.bias_add" and len(shape) < len(old):
@@ -77,11 +80,13 @@ class Scaling:
         reader, position, factor = goal
         value = reader.inputs[position]
         if constants.is_known(value):
-            array = constants.value(value).reshape(_operand_shape(reader, position))
+            versions = self._versions[reader, position]
+            array = versions[-1] if versions else constants.value(value).reshape(_operand_shape(reader, position))
             scaled = factors.scaled(array, factor, may_grow=reader.op in factors.BROADCASTING)
             if isinstance(scaled, str):
                 return scaled
-            self._arrays.append((reader, position, scaled))
+            versions.append(scaled)
+            self._trail.append((reader, position))
             return None
         if any(n != 1 and n != m for n, m in zip(factor.shape, _operand_shape(reader, position), strict=True)):
             return f"the factor varies along an axis over which {named(value)} is broadcast"
@@ -92,12 +97,13 @@ class Scaling:
         ways = self._ways(value, factor.reshape(_own_shape(reader, position, factor)))
         if isinstance(ways, str):
             return ways
-        reasons, kept = [], len(self._arrays)
+        reasons, kept = [], len(self._trail)
         for way in ways:
             for part in sorted(way, key=lambda part: constants.is_known(part.reader.inputs[part.position])):
                 if reason := (yield self._absorb(part)):
                     reasons.append(reason)
-                    del self._arrays[kept:]
+                    while len(self._trail) > kept:
+                        self._versions[self._trail.pop()].pop()
                     break
             else:
                 return None
