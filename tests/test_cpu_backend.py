@@ -84,6 +84,36 @@ def test_an_lstm_cell_is_one_loop():
     assert g.check(g.Mul(g.Sigmoid(o), g.Tanh(state)), state) == ["elementwise"]
 
 
+def test_an_elementwise_graph_is_one_loop_whatever_views_lie_in_it():
+    g = Onnx()
+    x, row, column = g.input(6, 20), g.input(20), g.input(6, 1)
+    gates = g.Split(g.Add(g.input(6, 60), g.input(60)), axis=1, num_outputs=3, count=3)
+    y = g.Add(g.Mul(g.Sigmoid(g.Neg(row)), x), g.Mul(g.Exp(column), g.Transpose(g.Abs(g.input(20, 6)))))
+    z = g.Add(g.Sigmoid(gates[0]), g.Mul(g.Tanh(gates[1]), g.Exp(gates[2])))
+    outputs = y, g.Sub(y, z), z
+    assert g.check(*outputs) == ["elementwise"]
+    model = relayx.compile(g.model(*outputs))
+    (region,) = relayx.regions(model.module)
+    assert "AllocWorkspace" not in model.source(region.name)
+
+
+def test_gates_that_are_slices_of_one_product_are_two_kernels():
+    g = Onnx()
+    a, b, c = g.Split(g.MatMul(g.input(5, 16), g.random(16, 63) / 4), axis=1, num_outputs=3, count=3)
+    assert g.check(g.Add(g.Sigmoid(a), g.Mul(g.Tanh(b), g.Exp(c)))) == ["matmul", "elementwise"]
+
+
+@pytest.mark.parametrize("queries", [1, 7, 50])
+def test_attention_is_one_kernel_unless_its_weights_are_wanted_too(queries, machine):
+    g = Onnx(machine)
+    scores = g.MatMul(g.input(2, 3, queries, 9), g.Transpose(g.input(2, 1, 37, 9), perm=[0, 1, 3, 2]))
+    weights = g.Softmax(g.Where(g.input(value=np.tri(queries, 37, 3, bool)), scores, -np.inf))
+    result = g.Relu(g.MatMul(weights, g.input(2, 3, 37, 21)))
+    assert g.check(result) == ["attention"]
+    if queries == 7:
+        assert g.check(result, weights) == ["matmul", "rows", "matmul"]
+
+
 def test_equal_layers_share_a_kernel():
     g = Onnx()
     y = g.input(8, 16)

@@ -7,6 +7,9 @@ import pytest
 from oracle import Onnx
 
 import relayx
+from relayx.backends.cpu.extents import Span
+from relayx.backends.cpu.inlining import _composed
+from relayx.backends.cpu.views import constant
 
 SEEDS = range(int(os.environ.get("RELAYX_TEST_SEEDS", "2")))
 
@@ -195,3 +198,23 @@ def test_integers_and_booleans():
     g.check(
         mask, total, g.Where(mask, x, g.Cast(n, to=1)), g.Cast(g.Mul(x, 5.0), to=6), g.Cast(n, to=9), g.Min(n, g.Neg(n))
     )
+
+
+def test_a_view_of_a_view_picks_the_same_elements():
+    rng, composed = np.random.default_rng(0), 0
+
+    def random_view(view):
+        for _ in range(3):
+            view = view.transpose(rng.permutation(len(view.axes)).tolist())
+            indices = range(view.shape[0])[rng.integers(view.shape[0]) * rng.integers(2) :: rng.choice([1, 1, 2, -1])]
+            view = view.slice(0, Span.of(indices)) or view
+            view = view.reshape(rng.permutation(view.shape).tolist()) or view
+        return view.broadcast((*rng.integers(1, 3, rng.integers(2)).tolist(), *view.shape))
+
+    for _ in range(2000):
+        operand = random_view(constant(np.arange(4 * 6 * 8).reshape(4, 6, 8)))
+        view = random_view(constant(operand.array()))
+        if result := _composed(view, operand):
+            composed += 1
+            assert np.array_equal(result.array(), view.array())
+    assert composed > 1000

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import zip_longest
 from typing import Any
 
 import tvm
@@ -188,12 +189,24 @@ class Emitter:
             for start, count in self.spans(rest, self.machine.lanes if width > self.machine.lanes else 1):
                 yield start + whole * width, count
 
-    def vectors(self, extent: Size, registers: int = 1) -> Iterator[tuple[Any, int]]:
-        """Like `spans` as wide as so many registers, but unrolled if the extent is static."""
-        lanes = self.machine.lanes * registers
-        if is_static(extent):
-            return ((at, min(lanes, extent - at)) for at in range(0, extent, lanes))
-        return self.spans(extent, lanes)
+    def vectors(self, extent: Size, together: int = 1) -> Iterator[tuple[Any, int]]:
+        """Like `spans` of one vector each, but unrolled if the extent is static.
+
+        The statements for `together` vectors then take turns, so that long dependent chains overlap. Wider TIR
+        vectors would do the same, but LLVM 22 can miscompile them.
+        """
+        lanes, outer = self.machine.lanes, self._statements
+        if not is_static(extent):
+            yield from self.spans(extent, lanes)
+            return
+        for first in range(0, extent, lanes * together):
+            strands: list[list[Any]] = []
+            for at in range(first, min(first + lanes * together, extent), lanes):
+                strands.append([])
+                self._statements = strands[-1]
+                yield at, min(lanes, extent - at)
+            outer += [item for turn in zip_longest(*strands) for item in turn if item is not None]
+        self._statements = outer
 
     def pieces(self, index: Any, extent: Size, width: int) -> Iterator[Size]:
         """Branch on whether piece `index` of `extent`, cut every `width`, is whole. Yields each branch's size."""

@@ -13,10 +13,10 @@ from dataclasses import dataclass, field
 
 from relayx.backends.cpu.extents import Size, divides
 from relayx.backends.cpu.tensors import Assemble, Convolution, Gather, Map, Matmul, Pool, Reduce, needed
-from relayx.backends.cpu.views import Tensor, View, merged
+from relayx.backends.cpu.views import Tensor, View, longest_rows, merged
 
 #: Keeps generated functions to a size that compiles quickly.
-_MOST_MEMBERS = 96
+MOST_MEMBERS = 96
 
 
 @dataclass(eq=False)
@@ -38,6 +38,10 @@ class Kernel:
         inside = set(self.members)
         maps = [member for member in self.members if member is not self.anchor]
         return [view for member in maps for view in member.operands if view.base not in inside]
+
+    def row_length(self) -> Size:
+        """The length of the rows that a chain works along."""
+        return longest_rows(self.size, self.outside_views())
 
 
 def fuse(results: Sequence[Tensor]) -> list[Kernel]:
@@ -63,7 +67,28 @@ def fuse(results: Sequence[Tensor]) -> list[Kernel]:
         home[tensor] = kernel
     for tensor in results:
         home[tensor].stored.add(tensor)
-    return [kernel for kernel in kernels if kernel.members]
+    return _with_chains_joined([kernel for kernel in kernels if kernel.members])
+
+
+def _with_chains_joined(kernels: Sequence[Kernel]) -> list[Kernel]:
+    """Neighbouring chains of one size share a loop, unless that would shorten the rows of both."""
+    joined: list[Kernel] = []
+    for kernel in kernels:
+        last = joined[-1] if joined else None
+        if last and last.is_chain and kernel.is_chain and last.size == kernel.size:
+            both = Kernel(
+                last.position, last.size, None, None, last.members + kernel.members, last.stored | kernel.stored
+            )
+            in_order = all(view.is_whole for view in kernel.outside_views() if view.base in last.stored)
+            if (
+                in_order
+                and len(both.members) <= MOST_MEMBERS
+                and both.row_length() in (last.row_length(), kernel.row_length())
+            ):
+                joined[-1] = both
+                continue
+        joined.append(kernel)
+    return joined
 
 
 def _is_row_reduction(tensor: Tensor) -> bool:
@@ -91,7 +116,7 @@ def _has_rows(view: View, columns: Size | None) -> bool:
 
 
 def _can_join(tensor: Tensor, kernel: Kernel, home: dict[Tensor, Kernel]) -> bool:
-    if len(kernel.members) >= _MOST_MEMBERS or isinstance(kernel.anchor, Assemble):
+    if len(kernel.members) >= MOST_MEMBERS or isinstance(kernel.anchor, Assemble):
         return False
     if _is_row_reduction(tensor):
         view = tensor.operands[0]
@@ -124,7 +149,7 @@ def _can_absorb(kernel: Kernel, chain: Kernel, reader: Tensor, home: dict[Tensor
         chain.is_chain
         and not chain.stored
         and chain.size == kernel.size == reader.size
-        and len(chain.members) + len(kernel.members) < _MOST_MEMBERS
+        and len(chain.members) + len(kernel.members) < MOST_MEMBERS
         and all(view.is_whole for view in reader.operands if home.get(view.base) is chain)
         and all(_has_rows(view, kernel.columns) for view in chain.outside_views())
     )

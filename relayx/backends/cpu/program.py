@@ -11,6 +11,7 @@ from relayx.backends.contract import Program, Subgraph
 from relayx.backends.cpu.emitter import Emitter
 from relayx.backends.cpu.entry import Call, write_entry
 from relayx.backends.cpu.fusion import Kernel, fuse
+from relayx.backends.cpu.inlining import inline_chains
 from relayx.backends.cpu.kernels import attention, gemm, maps, reductions, windows
 from relayx.backends.cpu.kernels.convolution import emit_convolution
 from relayx.backends.cpu.lowering import lower
@@ -22,6 +23,7 @@ from relayx.backends.cpu.tensors import Assemble, Convolution, Gather, Matmul, P
 def generate(region: Subgraph, allow_winograd: bool) -> Program:
     machine = Machine.of(region.target)
     results = lower(region)
+    inline_chains(results)
     stack_products(results)
     functions: dict[Any, Any] = {}
     by_hash: dict[int, list[Any]] = {}

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from relayx.backends.cpu.extents import Size, Span, divides, estimate, is_static, require_equal, term
+from relayx.backends.cpu.extents import Size, Span, divides, estimate, gcd, is_static, require_equal, term
 from relayx.compat import tir
 
 Axis = tuple[tuple[Size, Size], ...]
@@ -29,8 +29,9 @@ class Tensor:
     size: Size
     dtype: str
     operands: tuple[View, ...]
-    #: Tensors are created after their operands, so this is a topological order.
-    order: int = field(default_factory=lambda: next(_created), init=False)
+    #: Tensors are created after their operands, so this is a topological order. One that stands in for
+    #: another takes over its first number.
+    order: tuple[int, int] = field(default_factory=lambda: (next(_created), next(_created)), init=False)
 
     def view(self, shape: Sequence[Size]) -> View:
         strides = [math.prod(shape[i + 1 :]) for i in range(len(shape))]
@@ -186,3 +187,8 @@ class View:
 def leaves(value: Any) -> list[View]:
     """The views in nested lists."""
     return [value] if isinstance(value, View) else [leaf for item in value for leaf in leaves(item)]
+
+
+def longest_rows(size: Size, views: Iterable[View]) -> Size:
+    """The longest that are evenly strided in all these views."""
+    return gcd(size, *(view.flat[-1][0] for view in views if view.flat))

@@ -73,7 +73,7 @@ class TiledProduct:
         with e.local(tile.height * width) as sums:
             tile.spill(sums, 0, width)
             with e.loop(rows) as i:
-                for at, some in e.vectors(count, self.epilogue.registers if is_static(count) else 1):
+                for at, some in e.vectors(count, self.epilogue.together):
                     self.epilogue(row + i, column + at, some, sums.load(i * width + at, some))
 
 

@@ -6,15 +6,15 @@ that are evenly strided in all its operands, and cuts them up if there are too f
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from relayx import compat
 from relayx.backends.cpu.emitter import Emitter, splat
-from relayx.backends.cpu.extents import Size, ceil_div, gcd, is_static, term
+from relayx.backends.cpu.extents import Size, ceil_div, is_static, term
 from relayx.backends.cpu.fusion import Kernel
 from relayx.backends.cpu.tensors import Assemble, Gather, Map
-from relayx.backends.cpu.views import Constant, Tensor, View, divide
+from relayx.backends.cpu.views import Constant, Tensor, View, divide, longest_rows
 from relayx.compat import tir
 
 #: Elements of a row that one task takes.
@@ -41,7 +41,7 @@ class Epilogue:
         #: A rough count of its operations for each element.
         self.cost = 1 + sum(12 if member.is_costly else 1 for member in maps)
         #: How many vectors to take at once. A long chain of dependent operations would leave units idle.
-        self.registers = _INTERLEAVED if any(member.is_costly for member in maps) else 1
+        self.together = _INTERLEAVED if any(member.is_costly for member in maps) else 1
 
     def __call__(self, row: Any, column: Any, lanes: int, anchored: Any = None) -> None:
         e, kernel = self._e, self._kernel
@@ -62,29 +62,26 @@ class Epilogue:
                 e.memory(member).store(row * self._columns + column, value)
 
 
-def sweep(e: Emitter, rows: Size, columns: Size, cost: int, registers: int = 1) -> Iterator[tuple[Any, Any, int]]:
+def sweep(e: Emitter, rows: Size, columns: Size, cost: int, together: int = 1) -> Iterator[tuple[Any, Any, int]]:
     """Visit every vector of a table. Yields its row, its first column and its lanes."""
     chunks = ceil_div(columns, _CHUNK)
     with e.loop(rows * chunks, work=rows * columns * cost) as task:
         row, chunk = map(e.let, divide(task, chunks))
         for width in e.pieces(chunk, columns, _CHUNK):
-            for column, lanes in e.spans(width, e.machine.lanes * registers):
-                yield row, chunk * _CHUNK + column, lanes
-
-
-def _longest_rows(size: Size, views: Sequence[View]) -> Size:
-    return gcd(size, *(view.flat[-1][0] for view in views if view.flat))
+            for start, count in e.spans(width, e.machine.lanes * together):
+                for at, lanes in e.vectors(count, together):
+                    yield row, chunk * _CHUNK + start + at, lanes
 
 
 def emit_chain(e: Emitter, kernel: Kernel) -> None:
-    columns = _longest_rows(kernel.size, kernel.outside_views())
+    columns = kernel.row_length()
     epilogue = Epilogue(e, kernel, columns)
-    for row, column, lanes in sweep(e, kernel.size // columns, columns, epilogue.cost, epilogue.registers):
+    for row, column, lanes in sweep(e, kernel.size // columns, columns, epilogue.cost, epilogue.together):
         epilogue(row, column, lanes)
 
 
 def emit_copy(e: Emitter, source: View, destination: View) -> None:
-    columns = _longest_rows(source.size, [source, destination])
+    columns = longest_rows(source.size, [source, destination])
     table = destination.reshape((source.size // columns, columns))
     assert table is not None
     for row, column, lanes in sweep(e, source.size // columns, columns, 1):

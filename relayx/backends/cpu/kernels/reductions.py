@@ -140,7 +140,7 @@ class _Row:
         for at in slots:
             totals.store(at, accumulator.start(vector))
         for start, count in e.spans(self._columns, width):
-            for at, lanes in e.vectors(count, _ACCUMULATORS if count == vector * _ACCUMULATORS else 1):
+            for at, lanes in e.vectors(count, _ACCUMULATORS):
                 accumulator.add(totals, at, self._evaluator(start + at, lanes)(tensor.operands[0]), lanes)
         self._ready |= self._written
         totals.store(0, functools.reduce(accumulator.combine, [totals.load(at, vector) for at in slots]))
