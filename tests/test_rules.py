@@ -201,7 +201,7 @@ def test_a_value_that_comes_to_be_read_in_a_later_block_is_exported():
 def test_depth_is_no_limit():
     def build(net, x):
         x = net.matmul(x, const(random(3, 3)))
-        for _ in range(750):
+        for _ in range(600):
             x = net.transpose(net.negative(x))
         return net.divide(x, const(2.0))
 

@@ -131,6 +131,47 @@ def test_dynamic_extents():
     assert_same(run_stock(result, x, y), [np.maximum(x, 0), x.reshape(10, 6, 1), y, y.reshape(5, 2, 1, 4)])
 
 
+def test_random_graphs_with_two_dynamic_extents():
+    """Graphs are drawn for extents of 5 and 7, which no static extent shares a factor with, and run with others."""
+    for seed in SEEDS[: len(SEEDS) // 2]:
+        rng, n, m = np.random.default_rng(seed), dynamic("n"), dynamic("m")
+
+        def spelt(shape, before, n=n, m=m):
+            if not RELAY:
+                return [(k // 5 * n if k % 5 == 0 else k) if k % 7 else k // 7 * m for k in shape if k % 35]
+            codes = [k if k % 5 and k % 7 else 0 if k in before[i : i + 1] else -1 for i, k in enumerate(shape)]
+            return codes if codes.count(-1) < 2 else []
+
+        def build(net, x, rng=rng, spelt=spelt):
+            shape = [5, 7, 4]
+            for _ in range(8):
+                kind, other, axes = rng.integers(5), factorised(rng, 140), rng.permutation(len(shape)).tolist()
+                if kind == 0:
+                    x, shape = net.transpose(x, axes), [shape[axis] for axis in axes]
+                elif kind == 1:
+                    x, shape = net.expand_dims(x, axes[0]), [*shape[: axes[0]], 1, *shape[axes[0] :]]
+                elif kind == 2:
+                    x = net.add(x, const(random(*[k if k % 5 and k % 7 else 1 for k in shape])))
+                elif len(sizes := spelt(other, shape)) == len(other):
+                    x, shape = net.reshape(x, sizes), other
+            return net.relu(x)
+
+        mod = module(build, x=(n, m, 4))
+        result = simplified(mod)
+        assert count(result, SHAPE_OPS) <= count(mod, SHAPE_OPS), seed
+        for x in (random(3, 2, 4), random(1, 3, 4)):
+            assert_same(evaluate(with_shapes(result, [x]), x), evaluate(with_shapes(mod, [x]), x))
+
+
+def with_shapes(mod, arrays):
+    if not RELAY:
+        sizes = dict(zip(mod["main"].params[0].ty.shape.values[:2], arrays[0].shape, strict=False))
+        return tvm.IRModule({"main": mod["main"].bind_symbolic_vars(sizes)})
+    params = [ir.var("x", shape=array.shape, dtype=str(array.dtype)) for array in arrays]
+    body = ir.bind(mod["main"].body, dict(zip(mod["main"].params, params, strict=True)))
+    return ir.transform.InferType()(tvm.IRModule.from_expr(ir.Function(params, body)))
+
+
 def test_swapped_dynamic_axes_are_no_identity():
     mod = module(lambda net, x: net.transpose(x, (1, 0)), x=(dynamic("n"), dynamic("n")))
     assert reasons(simplified(mod), fired=True) == []
@@ -200,6 +241,15 @@ def test_a_move_that_cancels_nothing_is_not_made():
     ]
 
 
+def test_a_move_that_leads_back_into_the_same_ops_is_counted_once():
+    def build(net, x):
+        y = net.relu(x)
+        return net.transpose(net.add(net.transpose(y), y))
+
+    result = simplified(module(build, x=(3, 3)))
+    assert_same(evaluate(result, random(3, 3)), np.maximum(random(3, 3), 0) + np.maximum(random(3, 3), 0).T)
+
+
 def quantise(net, x, scales, axis):
     zeros = const(np.zeros(np.shape(scales)), "int32" if RELAY else "int8")
     call = ir.qnn.quantize if RELAY else ir.op.quantize
@@ -262,14 +312,8 @@ def test_a_qnn_conv1d_loses_all_six(batch):
     rng = np.random.default_rng(0)
     kinds = [((batch or 3, 1, 16, 16), "int8"), *kinds.values()]
     arrays = [rng.integers(-128, 128, shape, dtype) for shape, dtype in kinds]
+    # TVM builds no quantised convolution for a dynamic batch.
     assert_same(run_stock(with_shapes(result, arrays), *arrays), run_stock(with_shapes(mod, arrays), *arrays))
-
-
-def with_shapes(mod, arrays):
-    """TVM builds no quantised convolution for a dynamic batch."""
-    params = [ir.var("x", shape=array.shape, dtype=str(array.dtype)) for array in arrays]
-    body = ir.bind(mod["main"].body, dict(zip(mod["main"].params, params, strict=True)))
-    return tvm.IRModule.from_expr(ir.Function(params, body))
 
 
 @pytest.mark.parametrize(("layers", "shape", "left"), [(1, (1, 1, 16, 16), 0), (2, (1, 16, 16), 2)])

@@ -33,17 +33,23 @@ class Move:
         return Move(self.after, self.before, axes)
 
     def on(self, value: Node, build: Build) -> Node | None:
-        """None if the IR cannot say it, for lack of names for the dynamic extents."""
         if self.axes is not None:
             return build.op("transpose", value, axes=list(self.axes))
-        if all(extent.is_named for extent in self.after):
-            return build.op("reshape", value, newshape=[int(n) if n.is_static else n for n in self.after])
-        codes = [
-            int(extent) if extent.is_static else 0 if extent in self.before[axis : axis + 1] else -1
-            for axis, extent in enumerate(self.after)
-        ]
-        is_sayable = codes.count(-1) <= 1 and build.has_unnamed_extents
-        return build.op("reshape", value, newshape=codes) if is_sayable else None
+        return build.op("reshape", value, newshape=self._sizes()) if self.is_sayable(build) else None
+
+    def is_sayable(self, build: Build) -> bool:
+        """A dynamic extent with no name must keep its place, or be the only one that does not."""
+        if self.axes is not None or all(extent.is_named for extent in self.after):
+            return True
+        return build.has_unnamed_extents and self._sizes().count(-1) <= 1
+
+    def _sizes(self) -> list[int | Extent]:
+        def size(axis: int, extent: Extent) -> int | Extent:
+            if extent.is_named:
+                return int(extent) if extent.is_static else extent
+            return 0 if extent in self.before[axis : axis + 1] else -1
+
+        return [size(axis, extent) for axis, extent in enumerate(self.after)]
 
 
 def is_move(node: Node) -> bool:

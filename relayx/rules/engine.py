@@ -1,8 +1,8 @@
 """Apply rules to a draft until none fires, and keep the log.
 
 A rule is tried only when those before it have nothing left to do. It goes through the nodes in order of
-execution, and comes back to one only when a firing touches it. Each node of the original graph
-pays for the firings on it and on all that descends from it, so even rules that undo one another end.
+execution, and comes back to one only when a firing touches it. Each node of the original graph pays for the
+firings on it and on all that descends from it, so even rules that undo one another end.
 """
 
 from __future__ import annotations
@@ -18,6 +18,7 @@ from relayx.graph.view import Node, Type
 from relayx.graph.vocabulary import portable_name, spellings
 from relayx.rules.contract import Build, Change, Rule
 from relayx.rules.draft import Draft
+from relayx.rules.wording import named
 
 _MOST_FIRINGS = 32
 
@@ -68,9 +69,8 @@ class Engine:
                 if node in self._draft:
                     self._try(self._rules[rank], node)
             except Exception as error:
-                place = f"{node.op} in {node.source}" if node.source else node.op
                 cause = summary(error) if isinstance(error, Error) else f"{type(error).__name__}: {summary(error)}"
-                raise Error(f"rule {self._rules[rank].name!r} failed on {place}: {cause}") from error
+                raise Error(f"rule {self._rules[rank].name!r} failed on {named(node)}: {cause}") from error
 
     def _ranks_for(self, node: Node) -> list[int]:
         if node.native_op is None or node.has_effect:

@@ -9,6 +9,7 @@ import numpy as np
 from relayx.graph.view import Node
 from relayx.rules import constants
 from relayx.rules.axes import padded
+from relayx.rules.wording import named
 
 BROADCASTING = ("add", "subtract", "multiply", "divide", "broadcast_to", "dyn.broadcast_to")
 CONVOLUTIONS = tuple(f"nn.conv{rank}d{kind}" for rank in (1, 2, 3) for kind in ("", "_transpose"))
@@ -56,9 +57,9 @@ def scaled(array: np.ndarray, factor: np.ndarray, may_grow: bool) -> np.ndarray 
 
 def through(node: Node, factor: np.ndarray) -> Ways:
     """How the inputs of a node can give its result a factor."""
+    place = named(node)
     if node.op == "input":
-        return f"it reaches the input {node.native.name}, and no constant weights"
-    place = f"{node.op} in {node.source}" if node.source else node.op
+        return f"it reaches {place}, and no constant weights"
     if node.op in ("negative", "broadcast_to", "dyn.broadcast_to"):
         return [[Goal(node, 0, factor)]]
     if node.op == "transpose" and node.shape:

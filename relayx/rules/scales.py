@@ -14,7 +14,8 @@ from relayx.rules import constants, factors
 from relayx.rules.axes import RESHAPES, padded, trimmed
 from relayx.rules.contract import Build, Change, rule
 from relayx.rules.factors import Goal
-from relayx.rules.scaling import Scaling, across_views, is_view, named, sole_reader
+from relayx.rules.scaling import Scaling, across_views, is_view, sole_reader
+from relayx.rules.wording import named
 
 _ROUNDINGS = ("round", "floor", "ceil", "trunc", "quantize", "qnn.quantize")
 #: What may stand between a scale and the rounding that it prepares.

@@ -19,6 +19,7 @@ from relayx.rules.axes import RESHAPES, broadcast_shape, regrouped, trimmed
 from relayx.rules.contract import Build
 from relayx.rules.factors import Goal, Ways
 from relayx.rules.slices import Part, part_of
+from relayx.rules.wording import named
 
 #: Ops that need only the shape of their input.
 _MEASURES = ("shape_of", "ndarray_size", "zeros_like", "ones_like")
@@ -121,12 +122,6 @@ class Scaling:
         if part := part_of(node):
             return _into_whole(node, part, factor)
         return factors.through(node, factor)
-
-
-def named(node: Node) -> str:
-    if node.op == "input":
-        return f"the input {node.native.name}"
-    return f"{node.op} in {node.source}" if node.source else node.op
 
 
 def _readers(node: Node) -> Iterator[Node]:

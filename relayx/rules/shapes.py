@@ -129,7 +129,9 @@ def _keeps_dynamic_axes(move: Move) -> bool:
 
 def _length(chain: list[Node], build: Build) -> int:
     """That of the chain once it is collapsed."""
-    return min(len(shortest(moves_of(chain, build))), len(chain))
+    plan = shortest(moves := moves_of(chain, build))
+    is_possible = all(move in moves or move.is_sayable(build) for move in plan)
+    return min(len(plan), len(chain)) if is_possible else len(chain)
 
 
 def _entry_cost(entry: Node, moved: Node, inside: set[Node], build: Build) -> int:
@@ -140,6 +142,8 @@ def _entry_cost(entry: Node, moved: Node, inside: set[Node], build: Build) -> in
     if not is_move(entry) or entry.block != next(iter(inside)).block:
         return _length(added, build)
     chain = chain_to(entry)
+    if chain[0].inputs[0] in inside:  # It leads back into the region, and is counted among the results' moves.
+        return _length(added, build)
     if entry.is_output or not inside.issuperset(entry.users):
         return min(_length(chain[-_LONGEST:] + added, build), _length(added, build))
     return _length(chain + added, build) - len(chain)

@@ -1,4 +1,4 @@
-"""What a chain of reshapes and transposes does, in words."""
+"""Words for the log: the name of a node, and what a chain of reshapes and transposes does."""
 
 from collections.abc import Sequence
 
@@ -7,6 +7,12 @@ from relayx.graph.view import Node
 from relayx.rules.chains import Move
 
 _MOST_STEPS = 8
+
+
+def named(node: Node) -> str:
+    if node.op == "input":
+        return f"the input {node.native.name}"
+    return f"{node.op} in {node.source}" if node.source else node.op
 
 
 def described(chain: Sequence[Node], moves: Sequence[Move]) -> str:
