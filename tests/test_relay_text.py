@@ -99,6 +99,15 @@ def test_expressions_functions_and_control_flow(saved):
 
 
 @on_relay
+def test_scalars_that_are_not_finite(saved):
+    scalars = [np.float64(-np.inf), np.float16(np.inf), np.float32(np.inf), np.float32(np.nan), np.float64(np.nan)]
+    printed = str(tvm.relay.Tuple([tvm.relay.const(value, value.dtype.name) for value in scalars]))
+    folded = tvm.relay.transform.FoldConstant()(relayx.load(saved(f"fn () {{ {printed} }}")))
+    for field, value in zip(folded["main"].body.fields, scalars, strict=True):
+        np.testing.assert_array_equal(field.data.numpy(), value, strict=True)
+
+
+@on_relay
 def test_a_long_chain(saved):
     body = "".join(f"%{index + 1} = exp(%{index});\n" for index in range(3000))
     assert len(calls(relayx.load(saved(f"fn (%x: float32) {{\n%0 = %x;\n{body}%3000\n}}")))) == 3000

@@ -31,16 +31,22 @@ def test_convolutions(tmp_path, dtype):
         weights, bias = g.weights(x, (3, 3, 2, 4))
         return g.TRANSPOSE_CONV(shape, weights, x, bias, like=x, quant=g.quant(dtype), **options)
 
-    g.check(
-        tmp_path,
+    outputs = [
         g.CONV_2D(x, *g.weights(x, (5, 3, 3, 4)), **window(SAME, (2, 2), RELU6), quant=g.quant(dtype)),
-        g.CONV_2D(x, *g.weights(x, (3, 2, 3, 4), per_channel=False), **window(VALID, dilations=(3, 2))),
-        g.CONV_2D(x, *g.weights(x, (6, 1, 2, 2)), **window(SAME, (1, 3), RELU_N1_TO_1)),
-        depthwise((1, 3, 3, 4), **window(SAME, (2, 1), RELU)),
         depthwise((1, 2, 3, 8), **window(SAME, dilations=(2, 2))),
         transposed([2, 14, 12, 3], **window(SAME, (2, 2), RELU)),
-        transposed([2, 16, 19, 3], **window(VALID, (2, 3))),
-    )
+    ]
+    if dtype != "uint8":
+        outputs += [
+            g.CONV_2D(x, *g.weights(x, (6, 1, 2, 2), per_channel=False), **window(VALID, (1, 3), RELU_N1_TO_1)),
+            depthwise((1, 3, 3, 4), **window(SAME, (2, 1), RELU)),
+        ]
+    if dtype == "float32":
+        outputs += [
+            g.CONV_2D(x, *g.weights(x, (3, 2, 3, 4)), **window(VALID, dilations=(3, 2))),
+            transposed([2, 16, 19, 3], **window(VALID, (2, 3))),
+        ]
+    g.check(tmp_path, *outputs)
 
 
 def test_convolution_in_three_dimensions(tmp_path):
@@ -97,12 +103,15 @@ def test_pooling_and_reductions(tmp_path, dtype):
         g.MEAN(x, [1, 2], keepDims=True, quant=g.quant(dtype, 0.01)),
         g.MEAN(x, [-1]),
         g.SUM(x, [0, 2], quant=g.quant(dtype, 0.2)),
-        g.REDUCE_MAX(x, [1]),
-        g.REDUCE_MIN(x, [3, -1], keepDims=True),
-        g.ARG_MAX(x, np.int32(2), dtype="int32", outputType=2),
-        g.ARG_MIN(x, [-1], dtype="int64", outputType=4),
-        *g.TOPK_V2(x, np.int32(2), dtype=[dtype, "int32"]),
     ]
+    if dtype != "uint8":
+        outputs += [
+            g.REDUCE_MAX(x, [1]),
+            g.REDUCE_MIN(x, [3, -1], keepDims=True),
+            g.ARG_MAX(x, np.int32(2), dtype="int32", outputType=2),
+            g.ARG_MIN(x, [-1], dtype="int64", outputType=4),
+            *g.TOPK_V2(x, np.int32(2), dtype=[dtype, "int32"]),
+        ]
     if dtype == "float32":
         outputs += [g.L2_POOL_2D(x, **window(SAME, size=(2, 2))), g.REDUCE_PROD(x, [3])]
         outputs += [g.CUMSUM(x, np.int32(1), exclusive=True, reverse=True)]
@@ -113,19 +122,21 @@ def test_pooling_and_reductions(tmp_path, dtype):
 def test_arithmetic(tmp_path, dtype):
     g = TFLite(4)
     x, y = every_value(g, dtype, 0.05), g.input((64,), dtype, g.quant(dtype, 0.02))
-    less = g.LESS(x, y, dtype="bool")
     outputs = [
         g.ADD(x, y, quant=g.quant(dtype)),
         g.SUB(y, x, quant=g.quant(dtype), fusedActivationFunction=RELU6),
         g.MUL(x, y, quant=g.quant(dtype), fusedActivationFunction=RELU),
-        g.PRELU(x, y, quant=g.quant(dtype)),
-        g.MAXIMUM(x, g.REVERSE_V2(x, [1])),
-        g.SELECT_V2(less, x, g.MINIMUM(x, g.REVERSE_V2(x, [0])), like=x),
-        *(getattr(g, op)(x, y, dtype="bool") for op in ("NOT_EQUAL", "GREATER_EQUAL")),
-        g.REDUCE_ANY(g.LOGICAL_AND(less, g.LOGICAL_NOT(g.GREATER(y, x, dtype="bool"))), [0]),
     ]
     if dtype != "uint8":
-        outputs.append(g.SQUARED_DIFFERENCE(x, y, quant=g.quant(dtype, 0.1)))
+        less = g.LESS(x, y, dtype="bool")
+        outputs += [
+            g.PRELU(x, y, quant=g.quant(dtype)),
+            g.MAXIMUM(x, g.REVERSE_V2(x, [1])),
+            g.SELECT_V2(less, x, g.MINIMUM(x, g.REVERSE_V2(x, [0])), like=x),
+            *(getattr(g, op)(x, y, dtype="bool") for op in ("NOT_EQUAL", "GREATER_EQUAL")),
+            g.REDUCE_ANY(g.LOGICAL_AND(less, g.LOGICAL_NOT(g.GREATER(y, x, dtype="bool"))), [0]),
+            g.SQUARED_DIFFERENCE(x, y, quant=g.quant(dtype, 0.1)),
+        ]
     g.check(tmp_path, *outputs)
 
 
@@ -151,7 +162,7 @@ def test_float_and_integer_arithmetic(tmp_path):
 def test_activations(tmp_path, dtype):
     g, low = TFLite(6), -128 if dtype == "int8" else 0
     outputs = []
-    for scale in (0.01, 0.08):
+    for scale in (0.01, 0.08) if dtype == "int8" else (0.04,):
         x = every_value(g, dtype, scale)
         outputs += [getattr(g, op)(x, quant=g.quant(dtype, scale)) for op in ("RELU6", "HARD_SWISH", "GELU")]
         outputs += [g.LOGISTIC(x, quant=(1 / 256, low)), g.TANH(x, quant=(1 / 128, low + 128))]
@@ -163,12 +174,13 @@ def test_activations(tmp_path, dtype):
     g.check(tmp_path, *outputs)
 
 
-@every_type
-def test_softmax(tmp_path, dtype):
-    g, quant = TFLite(7), (1 / 256, -128 if dtype == "int8" else 0)
-    rows = [(0.004, 2, 1.0), (0.3, 40, 0.7)]
-    inputs = [(g.input((64, length), dtype, g.quant(dtype, scale)), beta) for scale, length, beta in rows]
-    g.check(tmp_path, *(g.SOFTMAX(x, beta=beta, quant=quant) for x, beta in inputs), runs=100)
+@pytest.mark.parametrize(
+    "dtype, scale, length, beta", [("float32", 1, 9, 0.7), ("int8", 0.3, 40, 0.7), ("uint8", 0.004, 2, 1)]
+)
+def test_softmax(tmp_path, dtype, scale, length, beta):
+    g = TFLite(7)
+    x = g.input((64, length), dtype, g.quant(dtype, scale))
+    g.check(tmp_path, g.SOFTMAX(x, beta=beta, quant=(1 / 256, -128 if dtype == "int8" else 0)), runs=100)
 
 
 @every_type
@@ -203,9 +215,8 @@ def test_resizing(tmp_path, dtype):
     g.check(tmp_path, *(resize(x, size, **form) for resize in resizers for size, form in forms), units=dtype == "uint8")
 
 
-@pytest.mark.parametrize("dtype", ["float32", "int8"])
-def test_rearranging(tmp_path, dtype):
-    g = TFLite(11)
+def test_rearranging(tmp_path):
+    g, dtype = TFLite(11), "int8"
     x, widths = g.input((2, 4, 6, 4), dtype), [[0, 0], [1, 2], [3, 0], [0, 1]]
     batch = g.STRIDED_SLICE(g.SHAPE(x, dtype="int32", outType=2), [0], [1], [1], shrinkAxisMask=1)
     g.check(

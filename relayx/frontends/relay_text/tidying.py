@@ -16,7 +16,8 @@ DEEPEST = 200  # brackets inside one another
 
 _TOKEN = re.compile(
     r"""(?P<comment>/\*.*?\*/|//[^\n]*|\#\[version[^\]]*\])|\s+|"[^"\n]*"|meta\[(?P<table>[\w.]+)\]\[(?P<entry>\d+)\]
-    |%\d+\b(?P<binds>(?=\s*=[^=]))?|@[^\s,;()\[\]{}]+|[A-Za-z_][\w.]*|\d[\d.]*e\+\d+f\b|.""",
+    |%\d+\b(?P<binds>(?=\s*=[^=]))?|@[^\s,;()\[\]{}]+
+    |-?(?:inff(?:16|64)|nanf(?:16|64)?)\b|[A-Za-z_][\w.]*|\d[\d.]*e\+\d+f\b|.""",
     re.DOTALL | re.VERBOSE,
 )
 _DECLARED = re.compile(r"%[^%\n]+?(?=\s*:\s|:Tensor\[|\s*(/\*|[,)={]|;\s))")
@@ -133,6 +134,9 @@ class _Scanner:
     def _spelling(self, old: str) -> str:
         if old[0] == "@" and not re.fullmatch(r"@[A-Za-z_]\w*", old, re.ASCII):
             return self.globals.setdefault(old, f"@g{len(self.globals)}_" + re.sub(r"\W", "_", old[1:], flags=re.ASCII))
+        if special := re.fullmatch(r"(-?inf(?=f\d)|-?nan)f(16|64)?", old):  # printed, but not read
+            value = "subtract(inff, inff)" if "nan" in old else f"{special[1]}f"
+            return f'cast({value}, dtype="float{special[2] or 32}")'
         is_double = old[0].isdigit() and old.endswith("f") and float(old[:-1]) > _LARGEST_FLOAT
         return old + "64" if is_double else old  # attributes are doubles, printed as if they were floats
 
