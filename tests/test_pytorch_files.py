@@ -10,7 +10,7 @@ import zipfile
 
 import pytest
 import torch
-from eager import ops, random, refusal
+from eager import Function, ops, random, refusal
 from torch import nn
 
 import relayx
@@ -107,6 +107,22 @@ def test_torchscript_that_runs_at_load_is_refused(tmp_path):
 
     torch.jit.script(Restoring().eval()).save(tmp_path / "model")
     assert "would run code as it loads ('__setstate__')" in refusal(tmp_path / "model", {"x": (1,)})
+
+
+def test_a_call_among_a_scripts_defaults_is_refused(tmp_path):
+    default = f"input: Tensor=torch.save(1, {str(tmp_path / 'written')!r})".encode()
+    archive = saved(torch.jit.save, torch.jit.script(nn.Identity().eval()))
+    path = edited(archive, tmp_path / "model", ".py", lambda code: code.replace(b"input: Tensor", default))
+    assert "would run code as it loads ('torch.save')" in refusal(path, {"input": (1,)})
+    assert not (tmp_path / "written").exists()
+
+
+def test_saved_functions_and_traces_of_tuples(tmp_path):
+    path, x = str(tmp_path / "model"), random(2)
+    torch.jit.trace(lambda pair: pair[0] * pair[1], ((x, x + 1),)).save(path)
+    assert ops(relayx.load(path, ((x, x),))) == [("multiply", "mul")]
+    torch.jit.trace(Function(lambda pair: pair[0] * pair[1]), ((x, x + 1),)).save(path)
+    assert ops(relayx.load(path, ((x, x),))) == [("multiply", "mul")]
 
 
 def test_torchscript_writes_no_file(tmp_path):

@@ -153,7 +153,7 @@ def test_each_form_names_its_layers(form, tmp_path):
 
 @pytest.mark.filterwarnings("ignore:.*the shape is dynamic")
 def test_dynamic_dimensions_stay_dynamic():
-    model = Function(lambda x: x.view(x.shape[0], -1) * 2)
+    model = Function(lambda x: (rows := x.view(x.shape[0], -1)) @ rows.T)
     compiled = relayx.compile(export(model, (random(2, 4, 6),), dynamic_shapes=(({0: Dim("batch")},),)))
     for batch in (1, 3):
         agree(compiled, model, random(batch, 4, 6))

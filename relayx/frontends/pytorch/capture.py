@@ -94,7 +94,8 @@ def _copy(source: Any, path: str, done: dict[int, nn.Module], depth: int = 0) ->
         return _copy(source._orig_mod, path, done, depth)
     if isinstance(source, torch.jit.ScriptModule | torch.jit.ScriptFunction):
         for name, module in source.named_modules(prefix=path) if isinstance(source, nn.Module) else ():
-            if module._c.hasattr("training"):  # freezing removes it
+            # Freezing removes the mode, and a saved function gets a module that has no real one.
+            if module._c.hasattr("training") and module.original_name != "PlaceholderModule":
                 _check_mode(module, name)
         return Scripted(source, path)
     if isinstance(source, torch.fx.GraphModule) and "eval" in vars(source):

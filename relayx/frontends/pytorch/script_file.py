@@ -1,6 +1,7 @@
 """Reads a TorchScript file. Its pickles can only build the file's own classes, but those could run code."""
 
 import ast
+import contextlib
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -21,8 +22,12 @@ def read_torchscript(path: Path) -> torch.jit.ScriptModule:
                         f"{str(path)!r} would run code as it loads ({culprit!r}): if you trust the file, "
                         "open it with torch.jit.load and pass the module"
                     )
+            if "traced_inputs.pkl" in records:
+                with contextlib.suppress(RuntimeError):  # torch cannot restore the shapes in a tuple
+                    file.seek(0)
+                    return torch.jit.load(file, map_location="cpu", _restore_shapes=True)
             file.seek(0)
-            return torch.jit.load(file, map_location="cpu", _restore_shapes="traced_inputs.pkl" in records)
+            return torch.jit.load(file, map_location="cpu")
     except Error:
         raise
     except Exception as error:
