@@ -16,7 +16,10 @@ demo: $(TVM:%=.venvs/%/demo.installed)
 	@set -e; for tvm in $(TVM); do .venvs/$$tvm/bin/python -m benchmarks.demo; done
 
 test: lint $(TVM:%=.venvs/%/test.installed)
-	set -e; for tvm in $(TVM); do .venvs/$$tvm/bin/python -m pytest -q; done
+	$(MAKE) --jobs=2 --output-sync --keep-going $(TVM:%=pytest-%)
+
+pytest-%:
+	.venvs/$*/bin/python -m pytest -q -o cache_dir=.venvs/$*/pytest
 
 lint: .venvs/$(lastword $(TVM))/test.installed
 	$(TOOLS)/ruff check .

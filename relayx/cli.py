@@ -61,7 +61,9 @@ def _parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     model = _Parser(add_help=False)
-    model.add_argument("model", metavar="MODEL", help="an ONNX file, or a module in TVM's JSON")
+    model.add_argument(
+        "model", metavar="MODEL", help="ONNX, TFLite, PyTorch's .pt2 or TorchScript, Relay text or TVM's JSON"
+    )
     model.add_argument(
         "-i", "--input", action="append", default=[], type=_shape, metavar="NAME=SHAPE",
         help="fix an input's shape, as in x=1,3,224,224; repeat for each input",

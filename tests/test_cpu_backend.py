@@ -71,7 +71,7 @@ def test_the_scale_of_attention_is_folded_into_the_query_weights():
     x = g.input(8, 16)
     query, key = (g.Add(g.MatMul(x, g.random(16, 16)), g.random(16)) for _ in "qk")
     scores = g.Div(g.MatMul(query, g.Transpose(key)), 3.0)
-    for outputs, divides in (([scores], False), ([scores, query], True)):
+    for outputs, divides in (([scores], False), ([scores, query, key], True)):
         g.check(*outputs)
         model = relayx.compile(g.model(*outputs))
         assert (" fdiv " in model.source(relayx.regions(model.module)[0].name)) == divides
@@ -162,6 +162,13 @@ def test_vector_functions_are_accurate_everywhere(name):
         expected = FUNCTIONS[name](x.astype("float64")).astype("float32")
     np.testing.assert_allclose(found, expected, rtol=5e-7, atol=2e-38)
     assert np.array_equal(found[abs(x) > 200], expected[abs(x) > 200])
+
+
+def test_erf_is_within_one_rounding_near_its_limits():
+    """GELU adds it to one, which leaves nothing but the error."""
+    x = np.linspace(-6, -2.5, 5001, dtype="float32")
+    found = relayx.compile(module(lambda net, a: net.erf(a), a=x.shape))(x)
+    np.testing.assert_allclose(found, FUNCTIONS["erf"](x.astype("float64")), rtol=0, atol=6e-8)
 
 
 def test_nan_and_infinity_pass_through():

@@ -109,3 +109,15 @@ def test_dropout_is_no_side_effect(ops):
     mod = partitioned(tvm.IRModule.from_expr(ir.nn.dropout(ir.sin(x)) + x), relayx.Backend("b", ops=ops))
     assert len(relayx.regions(mod)) == 1
     assert_close(run_stock(mod, X), np.sin(X) + X)
+
+
+def test_attributes_that_tvm_cannot_list_are_read():
+    x = random(1, 2, 6)
+    mod = tvm.IRModule.from_expr(ir.nn.adaptive_avg_pool1d(ir.var("x", shape=x.shape), [2]))
+    assert_close(relayx.compile(mod)(x), x.reshape(1, 2, 2, 3).mean(-1))
+
+
+def test_building_host_ops_logs_no_advice_to_tune(caplog):
+    x, w = ir.var("x", shape=(1, 3, 3, 2)), ir.const(random(1, 1, 2, 2))
+    relayx.compile(tvm.IRModule.from_expr(ir.nn.conv2d(x, w, data_layout="NHWC", kernel_layout="HWIO")), backends=[])
+    assert caplog.records == []

@@ -13,9 +13,6 @@ import tvm
 from relayx import compat, toolchain
 from relayx.errors import Error, summary
 
-#: On a dispatched function whose kernel takes data wherever NumPy has put it.
-UNALIGNED = "relayx.unaligned"
-
 
 @dataclass(frozen=True)
 class Kernel:

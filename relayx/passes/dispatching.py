@@ -10,7 +10,7 @@ from relayx.backends import registry
 from relayx.backends.contract import Backend, Subgraph
 from relayx.dialects import modules
 from relayx.dialects.attributes import of_function
-from relayx.dialects.kernels import UNALIGNED, Kernel
+from relayx.dialects.kernels import Kernel
 from relayx.errors import Error
 from relayx.graph import marks
 from relayx.graph.forms import Match
@@ -89,7 +89,7 @@ def _marks(region: Region, backend: Backend, kernel: Kernel) -> dict[str, str]:
         marks.TARGET: targets.to_text(kernel.target),
         marks.C_SOURCE: kernel.c_source,
         marks.PYTHON: "yes" if kernel.calls_python else "",
-        UNALIGNED: "yes" if kernel.takes_unaligned else "",
+        marks.UNALIGNED: "yes" if kernel.takes_unaligned else "",
     }
     return {key: value for key, value in attrs.items() if value}
 

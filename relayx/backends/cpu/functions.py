@@ -17,9 +17,11 @@ _TANH = (
     (1.0, 0.467337894, 0.0259649051, 0.00033236528, 7.99655479e-07),
 )
 _ERF = (
-    (1.12837915, 0.189667516, 0.0526681766, 0.00373837637, 0.000285062992, 2.06646945e-06),
-    (1.0, 0.501421241, 0.113819246, 0.0149143376, 0.00115738372, 3.82700227e-05),
+    (1.12837934, 0.127140055, 0.0376481906, 0.000172186349, 1.18157833e-05),
+    (1.0, 0.446012977, 0.0820122382, 0.00674443406),
 )
+#: The fourth root of 1 - erf(x), from 2.5 to 4.
+_ERF_TAIL = (1.4913653, -1.00033634, 0.228679159, -0.0177750603)
 
 
 def like(value: Any, number: float) -> Any:
@@ -106,24 +108,31 @@ def sigmoid(e: Emitter, x: Any) -> Any:
     return tir.Select(tir.LT(bits, like(bits, 0)), smaller, larger) / (larger + smaller)
 
 
-def _odd_ratio(fit: Sequence[Sequence[float]], limit: float) -> Callable[[Emitter, Any], Any]:
-    """x P(x^2) / Q(x^2), for a function that is 1 in float32 from `limit` on."""
-
-    def function(e: Emitter, x: Any) -> Any:
-        words = vector_type("uint32", lanes_of(x))
-        bounded = at_most(e, e.let(tir.abs(x)), limit)
-        square = e.let(bounded * bounded)
-        above, below = (_polynomial([c / fit[1][-1] for c in coefficients], square) for coefficients in fit)
-        ratio = at_most(e, e.let(bounded * above / below), 1.0)
-        sign = tir.reinterpret(words, x) & splat(1 << 31, "uint32", lanes_of(x))
-        return tir.reinterpret(compat.dtype_of(x), tir.reinterpret(words, ratio) | sign)
-
-    return function
+def _odd_ratio(e: Emitter, fit: Sequence[Sequence[float]], x: Any) -> Any:
+    """x P(x^2) / Q(x^2), scaled so that Q starts with an addition."""
+    square = e.let(x * x)
+    above, below = (_polynomial([c / fit[1][-1] for c in coefficients], square) for coefficients in fit)
+    return e.let(x * above / below)
 
 
-# A little past the fitted range the ratios exceed 1, so the limits are exact.
-tanh = _odd_ratio(_TANH, 10.0)
-erf = _odd_ratio(_ERF, 4.2)
+def _with_sign_of(x: Any, magnitude: Any) -> Any:
+    words = vector_type("uint32", lanes_of(x))
+    sign = tir.reinterpret(words, x) & splat(1 << 31, "uint32", lanes_of(x))
+    return tir.reinterpret(compat.dtype_of(x), tir.reinterpret(words, magnitude) | sign)
+
+
+def tanh(e: Emitter, x: Any) -> Any:
+    """At 10, a little past the fitted range, the ratio exceeds 1. So the limits are exact."""
+    return _with_sign_of(x, at_most(e, _odd_ratio(e, _TANH, at_most(e, e.let(tir.abs(x)), 10.0)), 1.0))
+
+
+def erf(e: Emitter, x: Any) -> Any:
+    """The tail has a fit of its own, since GELU needs its distance from 1."""
+    size = at_most(e, e.let(tir.abs(x)), 4.0)
+    root = e.let(_polynomial(_ERF_TAIL, size))
+    square = e.let(root * root)
+    tail = like(x, 1) - square * square
+    return _with_sign_of(x, tir.Select(tir.LT(size, like(x, 2.5)), _odd_ratio(e, _ERF, size), tail))
 
 
 def gelu(e: Emitter, x: Any) -> Any:

@@ -1,6 +1,8 @@
 """Type inference that reports through `Error` instead of printing."""
 
 import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import tvm
@@ -13,18 +15,26 @@ _RENDERER = "diagnostics.OverrideRenderer"
 _lock = threading.RLock()
 
 
-def typed(mod: Any) -> Any:
-    messages: list[str] = []
+@contextmanager
+def complaints() -> Iterator[list[Any]]:
+    """Collects TVM's diagnostics, which it would otherwise print."""
+    found: list[Any] = []
     with _lock:
         theirs = tvm.get_global_func(_RENDERER, allow_missing=True)
-        diagnostics.override_renderer(lambda context: messages.extend(item.message for item in context.diagnostics))
+        diagnostics.override_renderer(lambda context: found.extend(context.diagnostics))
         try:
-            return relay.transform.InferType()(mod)
-        except tvm.TVMError as error:
-            cause = " ".join(str(messages[0]).split()) if messages else summary(error)
-            raise Error(f"the module does not type-check: {cause}") from None
+            yield found
         finally:
             if theirs is None:
                 diagnostics.override_renderer(None)
             else:
                 tvm.register_func(_RENDERER, theirs, override=True)
+
+
+def typed(mod: Any) -> Any:
+    with complaints() as found:
+        try:
+            return relay.transform.InferType()(mod)
+        except tvm.TVMError as error:
+            cause = " ".join(str(found[0].message).split()) if found else summary(error)
+            raise Error(f"the module does not type-check: {cause}") from None

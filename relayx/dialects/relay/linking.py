@@ -6,9 +6,10 @@ A generated kernel travels in its function's attributes to the external code gen
 from __future__ import annotations
 
 import json
+import logging
 from collections import Counter
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -111,6 +112,23 @@ def _offline() -> AbstractContextManager[Any]:
     return nullcontext()
 
 
+@contextmanager
+def _without_advice() -> Iterator[None]:
+    """Relay logs advice to tune, or to change a layout, which is not for relayx's users to follow."""
+    loggers = [logging.getLogger(name) for name in ("strategy", "autotvm")]
+
+    def is_error(record: logging.LogRecord) -> bool:
+        return record.levelno >= logging.ERROR
+
+    for logger in loggers:
+        logger.addFilter(is_error)
+    try:
+        yield
+    finally:
+        for logger in loggers:
+            logger.removeFilter(is_error)
+
+
 class _Untuned(autotvm.DispatchContext):
     def __init__(self) -> None:
         super().__init__()
@@ -154,12 +172,12 @@ def _flat(value: Any) -> list[Any]:
 
 
 def link(mod: Any, target: Any) -> _Machine:
-    if not any(node.is_op for node in read(mod["main"]).nodes):
+    if not (mod["main"].params and any(node.is_op for node in read(mod["main"]).nodes)):
         # With no op of its own to compile, the virtual machine's compiler prints a notice. Give it one.
         main, probe = mod["main"], relay.var("probe", shape=())
         mod = modules.updated(mod, {"main": relay.Function([*main.params, probe], relay.Tuple([main.body, -probe]))})
     # Level 3 would change layouts around every op left on the host, and fold scales with no regard to sharing.
-    with _offline(), compat.pass_context(opt_level=2):
+    with _offline(), _without_advice(), compat.pass_context(opt_level=2):
         return _Machine(relay.vm.compile(check_takes(mod), target).mod)
 
 

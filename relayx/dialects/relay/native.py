@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from tvm import relay, tir
+from tvm.ir import _ffi_api
 
 from relayx import compat
 from relayx.dialects import attributes
@@ -58,8 +59,14 @@ class RelayNative:
         if not node.is_op:
             return {}
         native = expr.attrs
-        attrs = {} if native is None else {str(key): attributes.plain(native[key]) for key in native.keys()}  # noqa: SIM118
+        attrs = {} if native is None else {key: attributes.plain(getattr(native, key)) for key in _names(native)}
         return attributes.normalised(node, _renamed(node, attrs))
+
+
+def _names(attrs: Any) -> list[str]:
+    """Some kinds of attributes lack the `keys` method, but TVM knows their fields all the same."""
+    names = attrs.keys() if hasattr(type(attrs), "keys") else (item.name for item in _ffi_api.AttrsListFieldInfo(attrs))
+    return [str(name) for name in names]
 
 
 def _type(native: Any) -> Type:

@@ -47,26 +47,13 @@ def _scale(product: Product, factors: np.ndarray) -> Product | None:
     """(x W + b) s  ==  x (W s) + b s, unless W s leaves the range in which float32 is exact enough."""
     data, weights = product.operands
     size = np.abs(factors)
-    if not np.all((size == 0) | ((size > 1e-12) & (size < 1e12))):
+    if not (weights.is_constant and np.all((size == 0) | ((size > 1e-12) & (size < 1e12)))):
         return None
-    if not weights.is_constant:
-        return _scale_data(product, factors)
     factors = factors.astype(np.float32)
     if not 1e-20 < np.abs(array := weights.array()).max() < 1e20:
         return None
     bias = None if product.bias is None else product.bias * factors
     return replace(product, operands=(data, constant(array * factors)), bias=bias)
-
-
-def _scale_data(product: Product, factors: np.ndarray) -> Product | None:
-    """((x W) y) s  ==  (x (W s)) y for one number s, as in the scores of attention."""
-    data, weights = product.operands
-    inner = data.base
-    if not isinstance(inner, Product) or inner.is_shared or inner is weights.base or np.any(factors != factors[0]):
-        return None
-    is_plain = product.bias is None and inner.operands[1].is_constant
-    scaled = _scale(inner, np.full(inner.operands[1].shape[-1], factors[0])) if is_plain else None
-    return None if scaled is None else replace(product, operands=(replace(data, base=scaled), weights))
 
 
 def _folded(x: View, y: View, change: Callable[[Product, np.ndarray], Product | None]) -> View | None:
