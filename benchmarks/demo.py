@@ -33,9 +33,8 @@ def model_and_tokens() -> tuple[onnx.ModelProto, list[list[int]]]:
     from tokenizers import Tokenizer
 
     print(f"Model: {networks.MINILM}")
-    tokenizer = Tokenizer.from_file(tokenizer_path)
-    tokenizer.no_padding()
-    return onnx.load(model_path), [tokenizer.encode(sentence).ids for sentence in SENTENCES]
+    encodings = map(Tokenizer.from_file(tokenizer_path).encode, SENTENCES)
+    return onnx.load(model_path), [list(item.ids)[: sum(item.attention_mask)] for item in encodings]
 
 
 def padded(ids: list[int]) -> networks.Feed:
