@@ -11,7 +11,8 @@ from onnx import helper
 
 import relayx
 from relayx.compat import HAS_RELAY
-from tests.test_onnx_graphs import FLATTEN, encoder, parse
+from relayx.frontends.inputs import module_signature
+from tests.test_onnx_graphs import FLATTEN, encoder, parse, tokens
 from tests.test_onnx_ops import assert_like_onnx_runtime, floats
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -69,9 +70,20 @@ def test_the_ways_to_give_inputs_agree(tmp_path):
 def test_a_module_is_returned_as_it_is():
     module = relayx.load(parse(FLATTEN))
     assert relayx.load(module) is module
-    assert relayx.load(module, {"x": floats(2, 4, 6)}) is module
+    fixed = relayx.load(parse(FLATTEN), {"x": (2, 4, 6)})
+    assert relayx.load(fixed, {"x": floats(2, 4, 6)}) is fixed
     assert "fixes dimension 1" in refusal(module, {"x": (2, 5, 6)})
     assert "its inputs are: 'x'" in refusal(module, {"y": (2, 4, 6)})
+
+
+def test_inputs_specialise_a_module():
+    module = relayx.load(encoder())
+    before, fixed = str(module), relayx.load(module, tokens(2, 3))
+    assert str(module) == before
+    assert [item.shape for item in module_signature(fixed)] == [(2, 3), (2, 3)]
+    assert not any(mark in str(fixed) for mark in ("shape_of", "dyn.", "?"))
+    assert list(fixed["main"].attrs["output_tensor_names"]) == ["y"]
+    assert "check `inputs`" in refusal(relayx.load(layer()), {"z:0": (4, 3), "1.a": (5, 2)})
 
 
 def test_threads_load_at_once():

@@ -6,7 +6,10 @@ import pytest
 
 import relayx
 from benchmarks.onnx_conformance import judge, plain_cases
+from relayx.compat import HAS_RELAY
 from tests.test_onnx_ops import assert_like_onnx_runtime, floats
+
+symbolic = pytest.mark.skipif(HAS_RELAY, reason="only Relax has symbolic sizes")
 
 
 def parse(text, opset=17, **weights):
@@ -80,6 +83,11 @@ def test_fixed_inputs_leave_nothing_dynamic():
     assert_like_onnx_runtime(model, tokens(2, 3), relayx.compile(module))
 
 
+def test_inputs_that_are_fixed_after_loading():
+    model, feed = encoder(), tokens(2, 3)
+    assert_like_onnx_runtime(model, feed, relayx.compile(relayx.load(model), feed))
+
+
 def test_a_mask_built_from_dynamic_dimensions():
     model = parse("""g (float[N, 3] x) => (float[N, N] y)
     <int64 zero = {0}, int64 one = {1}, int64 keep = {-1}> {
@@ -95,6 +103,62 @@ def test_a_mask_built_from_dynamic_dimensions():
         y = Trilu(counts)
     }""")
     assert_like_onnx_runtime(model, {"x": floats(4, 3)}, relayx.compile(relayx.load(model)))
+
+
+def test_the_product_of_two_dynamic_matrices():
+    model = parse("g (float[N, 4] x) => (y) { y = Gemm<transB = 1>(x, x) }")
+    assert_like_onnx_runtime(model, {"x": floats(9, 4)})
+
+
+def test_nans_in_a_dynamic_tensor():
+    model = parse("g (float[N] x) => (y) { y = IsNaN(x) }")
+    assert_like_onnx_runtime(model, {"x": np.array([np.nan, np.inf, -np.inf, 0], "float32")})
+
+
+@symbolic
+@pytest.mark.parametrize("backends", [None, []])
+def test_slices_of_a_dynamic_axis(backends):
+    model = parse("""g (float[N, 4] x) => (from_first, from_last, middle, crossed)
+    <int64[1] zero = {0}, int64[1] one = {1}, int64[1] two = {2}, int64[1] last = {-1}, int64[1] back = {-2},
+     int64[1] end = {9223372036854775807}> {
+        head = Slice(x, zero, one)
+        from_first = Sub(x, head)
+        tail = Slice(x, last, end)
+        from_last = Sub(x, tail)
+        middle = Slice(x, two, back)
+        crossed = Slice(x, back, one)
+    }""")
+    compiled = relayx.compile(model, backends=backends)
+    for length in (1, 3, 9):
+        assert_like_onnx_runtime(model, {"x": floats(length, 4)}, compiled)
+
+
+@symbolic
+def test_a_reshape_on_the_host_counts_its_elements():
+    model = parse("""g (float[N, 4] x, float[M, 4] y, float[K] z, float[L, 2] w) => (a, b, c)
+    <int64[2] rows = {-1, 4}, int64[1] zero = {0}> {
+        shape = Shape(y)
+        a = Reshape(x, shape)
+        b = Reshape(z, rows)
+        c = Squeeze(w, zero)
+    }""")
+    compiled = relayx.compile(model, backends=[])
+    feed = {"x": floats(3, 4), "y": floats(3, 4), "z": floats(8), "w": floats(1, 2)}
+    assert_like_onnx_runtime(model, feed, compiled)
+    for name, shape in (("x", (1, 4)), ("x", (0, 4)), ("z", (6,)), ("w", (2, 2))):
+        with pytest.raises(relayx.Error):
+            compiled(**{**feed, name: floats(*shape)})
+
+
+@symbolic
+def test_a_reshape_that_must_fit_is_not_checked():
+    model = parse("""g (float[B, S, 8] x) => (y) <int64[2] heads = {-1, 4}, int64[2] rows = {-1, 8}> {
+        shape = Shape<end = 2>(x)
+        split = Concat<axis = 0>(shape, heads)
+        flat = Reshape(x, rows)
+        y = Reshape(flat, split)
+    }""")
+    assert "match_cast" not in str(relayx.load(model))
 
 
 def test_what_cannot_stay_dynamic_asks_for_inputs():

@@ -191,6 +191,15 @@ def test_comparing_ops_keep_nan(dtype):
     np.testing.assert_array_equal(relayx.compile(graph.model(*outputs))(x, y), expected)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_hyperbolic_functions_are_accurate_at_every_size(dtype):
+    x = np.array([0, 1e-20, -1e-4, 0.3, -0.999, 1, -5, 89, -89, np.inf, -np.inf, np.nan], dtype)
+    graph = Onnx()
+    a = graph.input(value=x)
+    results = relayx.compile(graph.model(graph.Sinh(a), graph.Cosh(a)))(x)
+    np.testing.assert_allclose(results, [np.sinh(x), np.cosh(x)], rtol=8 * np.finfo(dtype).eps)
+
+
 def test_integer_division_never_traps():
     model, feed = single_op("Div", 14, [Fed(ints(5, -(2**63))), Fed(ints(0, -1))], 1, {})
     assert relayx.compile(model)(*feed.values()).tolist() == [0, -(2**63)]

@@ -10,11 +10,12 @@ from onnx import ModelProto
 
 from relayx.errors import Error
 from relayx.frontends.formats import Format, format_of
-from relayx.frontends.inputs import Inputs, fix_shapes, module_signature
+from relayx.frontends.inputs import Inputs, module_signature
 from relayx.frontends.module_json import from_json
 from relayx.frontends.onnx import from_onnx
 from relayx.frontends.onnx.tensors import check_size
 from relayx.frontends.relay_text import from_relay_text
+from relayx.frontends.specialising import specialise
 
 __all__ = ["load"]
 
@@ -22,9 +23,9 @@ __all__ = ["load"]
 def load(source: Any, inputs: Inputs = None) -> tvm.IRModule:
     """Import a model with its weights bound: as Relay where TVM has it, else as Relax.
 
-    `source` is an `onnx.ModelProto`; a PyTorch module, function or `ExportedProgram`; an `IRModule`, which is
-    returned as it is; or the path of a file of ONNX, PyTorch, TFLite, Relay text or TVM's JSON, whatever its suffix.
-    `inputs` fixes named dimensions: it maps input names to shapes or example arrays, or
+    `source` is an `onnx.ModelProto`; a PyTorch module, function or `ExportedProgram`; an `IRModule`;
+    or the path of a file of ONNX, PyTorch, TFLite, Relay text or TVM's JSON, whatever its suffix.
+    `inputs` fixes dynamic dimensions: it maps input names to shapes or example arrays, or
     is a tuple of examples in input order. What cannot be imported faithfully raises `relayx.Error`.
     """
     kind: Format | None
@@ -53,9 +54,7 @@ def load(source: Any, inputs: Inputs = None) -> tvm.IRModule:
             f"cannot load a {type(source).__name__}: pass the path of a model's file, an onnx.ModelProto, "
             "a PyTorch module or an IRModule"
         )
-    if inputs is not None:
-        fix_shapes(module_signature(source), inputs)
-    return source
+    return source if inputs is None else specialise(source, inputs)
 
 
 def _within_limits(module: tvm.IRModule) -> tvm.IRModule:

@@ -125,13 +125,13 @@ def box(items: list[Any]) -> np.ndarray:
     return np.fromiter(items, object, len(items))
 
 
-def _is_extent(entry: Any) -> bool:
+def is_extent(entry: Any) -> bool:
     """Whether an entry is sure not to be negative: a dimension, or sums and products of those."""
     if isinstance(size := getattr(entry, "value", entry), int):
         return size >= 0
     kind = type(entry).__name__
     if kind in ("Add", "Mul", "FloorDiv", "Min", "Max"):
-        return _is_extent(entry.a) and _is_extent(entry.b)
+        return is_extent(entry.a) and is_extent(entry.b)
     return kind in ("Var", "Any")
 
 
@@ -139,7 +139,7 @@ def _equal(a: Any, b: Any) -> bool | None:
     if isinstance(a, int) and isinstance(b, int):
         return a == b
     for extent, number in ((a, b), (b, a)):
-        if isinstance(number, int) and number < 0 and _is_extent(extent):
+        if isinstance(number, int) and number < 0 and is_extent(extent):
             return False
     return None
 
@@ -148,7 +148,7 @@ _SCALAR: dict[str, Callable[[Any, Any], Any]] = {
     "Add": lambda a, b: a + b,
     "Sub": lambda a, b: a - b,
     "Mul": lambda a, b: a * b,
-    "Div": lambda a, b: a // b if _is_extent(a) and _is_extent(b) else None,
+    "Div": lambda a, b: a // b if is_extent(a) and is_extent(b) else None,
     "Max": lambda a, b: max(a, b) if isinstance(a, int) and isinstance(b, int) else tir.max(a, b),
     "Equal": _equal,
 }

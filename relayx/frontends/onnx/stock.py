@@ -2,7 +2,7 @@
 
 _ELEMENTWISE = """
     Abs Neg Floor Ceil Sqrt Exp Log Sigmoid Tanh Relu IsNaN Not BitwiseNot
-    Sin Cos Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh
+    Sin Cos Tan Asin Acos Atan Asinh Acosh Atanh
     Add Sub Mul Div Pow Equal Less LessOrEqual Greater GreaterOrEqual And Or Xor
     BitwiseAnd BitwiseOr BitwiseXor Where
 """

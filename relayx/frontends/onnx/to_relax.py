@@ -4,6 +4,7 @@ The block builder's `function` and `dataflow` scopes share one stack between thr
 collected here, where each call also gets its span.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,6 +15,7 @@ from tvm.relax.frontend.onnx import onnx_frontend as stock
 
 from relayx.compat import structural_equal
 from relayx.frontends.inputs import Input
+from relayx.frontends.onnx import symbolic
 from relayx.frontends.onnx.folding import BROADCASTING, box
 from relayx.frontends.onnx.stock import STOCK
 from relayx.frontends.onnx.values import Branch, Importer, NeedsShapes, Value
@@ -36,6 +38,8 @@ class RelaxImporter(Importer):
 
     def convert(self, op: str, inputs: list[Value], attrs: dict[str, Any]) -> Value:
         with self._recording():
+            if op == "Reshape":
+                return self._reshaped(inputs[0], _sizes(inputs[1]))
             if not all(x.is_static for x in inputs):
                 inputs = self._agreeing(op, inputs)
             operands = stock.onnx_input(map(_expr, inputs))
@@ -84,6 +88,19 @@ class RelaxImporter(Importer):
         elif op in BROADCASTING:
             _unify(shapes, 0)
         return [self._matched(x, shape) for x, shape in zip(inputs, shapes, strict=True)]
+
+    def _reshaped(self, x: Value, sizes: list[Any]) -> Value:
+        """Where the two counts of elements may differ, they are compared at the call."""
+        given = [size for size in sizes if not isinstance(size, int) or size != -1]
+        if len(given) < len(sizes):
+            rest = symbolic.quotient(x.shape, given)
+            if rest is None:
+                rest = symbolic.simplified(math.prod(x.shape) // tirx.max(math.prod(given), tirx.IntImm("int64", 1)))
+            sizes = [rest if isinstance(size, int) and size == -1 else size for size in sizes]
+        if not symbolic.have_same_count(x.shape, sizes):
+            flat = self.builder.emit(relax.op.reshape(_expr(x), relax.ShapeExpr([math.prod(x.shape)])))
+            x = self._matched(_value(flat), [math.prod(sizes)])
+        return _value(self.builder.emit(relax.op.reshape(_expr(x), relax.ShapeExpr(sizes))))
 
     def _matched(self, x: Value, shape: list[Any]) -> Value:
         if structural_equal(list(x.shape), shape):
@@ -138,9 +155,16 @@ def _complexity(size: Any) -> int:
 
 
 def _unify(shapes: list[list[Any]], skipped: int) -> None:
-    """Give the sizes that broadcast together, apart from the last few, the simplest of their values."""
+    """Give the sizes that broadcast together, apart from the last few, the simplest of their values.
+
+    A size that is at most 1, like that of `x[:1]`, is the one that is broadcast.
+    """
     for axis in range(-max(map(len, shapes)), -skipped):
         present = [shape for shape in shapes if len(shape) >= -axis]
+        sharing = [shape for shape in present if not symbolic.is_at_most_one(shape[axis])]
+        for shape in present if sharing else ():
+            if symbolic.is_at_most_one(shape[axis]):
+                shape[axis] = 1
         sharing = [shape for shape in present if not isinstance(shape[axis], int) or shape[axis] != 1]
         for shape in sharing:
             if not isinstance(shape[axis], int):
@@ -153,10 +177,9 @@ def _sizes(value: Value) -> Any:
     return value.known.tolist()
 
 
-def _reshape(x: Value, shape: Value) -> relax.Expr:
-    sizes = _sizes(shape)
-    inferred = any(isinstance(size, int) and size < 0 for size in sizes)
-    return relax.op.reshape(x.expr, sizes if inferred else relax.ShapeExpr(sizes))
+def _slice(x: Value, starts: Value, ends: Value, axes: list[int], steps: list[int]) -> relax.Expr:
+    bounds = zip(_sizes(starts), _sizes(ends), (x.shape[axis] for axis in axes), strict=True)
+    return relax.op.strided_slice(x.expr, axes, _sizes(starts), [symbolic.slice_end(*item) for item in bounds], steps)
 
 
 def _pad(x: Value, widths: list[tuple[int, int]], fill: Any) -> relax.Expr:
@@ -177,11 +200,8 @@ _REPLACED: dict[str, Callable[..., relax.Expr]] = {
     "AveragePoolNHWC": lambda x, **window: relax.op.nn.avg_pool2d(x.expr, layout="NHWC", **window),
     "Shape": lambda x: relax.op.shape_to_tensor(relax.ShapeExpr(x.shape)),
     "Cast": lambda x, dtype: relax.op.astype(x.expr, dtype),
-    "Reshape": _reshape,
     "Expand": lambda x, shape: relax.op.broadcast_to(x.expr, relax.ShapeExpr(_sizes(shape))),
-    "Slice": lambda x, starts, ends, axes, steps: relax.op.strided_slice(
-        x.expr, axes, _sizes(starts), _sizes(ends), steps
-    ),
+    "Slice": _slice,
     "Pad": _pad,
     "Resize": _resize,
     "Range": lambda start, end, step: relax.op.arange(_sizes(start), _sizes(end), _sizes(step), start.dtype),

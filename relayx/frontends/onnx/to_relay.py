@@ -44,7 +44,8 @@ class RelayImporter(Importer):
     def convert(self, op: str, inputs: list[Value], attrs: dict[str, Any]) -> Value:
         if op == "MatMul":
             a, b = inputs
-            return _dense(a, self.transposed(b)) if b.rank == 2 else _batch_matmul(a, b)
+            # `dense` packs its second operand, and does so wrongly if that is dynamic.
+            return _dense(a, self.transposed(b)) if b.rank == 2 and b.is_static else _batch_matmul(a, b)
         if op == "ConvNHWC" and attrs["groups"] == inputs[0].shape[3] > 1:
             inputs = [inputs[0], reshape(inputs[1], [*inputs[1].shape[:2], attrs["groups"], -1])]
         stand_ins = [replace(x, expr=relay.var("x", shape=x.shape, dtype=x.dtype)) for x in inputs]
@@ -208,8 +209,17 @@ def _erf(x: Value) -> relay.Expr:
     return relay.erf(x.expr) if x.is_static or x.dtype != "float32" else relay.Call(tvm.ir.Op.get("fast_erf"), [x.expr])
 
 
+def _is_nan(x: Value) -> relay.Expr:
+    """`isnan` has no shape function. TVM would fold `x != x`, and turn a negated comparison round."""
+    if x.is_static:
+        return relay.isnan(x.expr)
+    is_number = relay.cast(relay.less_equal(x.expr, relay.const(np.inf, x.dtype)), "int32")
+    return relay.equal(is_number, relay.const(0))
+
+
 _REPLACED: dict[str, Callable[..., relay.Expr]] = {
     "Erf": _erf,
+    "IsNaN": _is_nan,
     "Native": lambda *inputs, build: build([x.expr for x in inputs]),
     "ConvNHWC": _convolve_channels_last,
     "MaxPoolNHWC": lambda x, **window: relay.nn.max_pool2d(x.expr, layout="NHWC", **window),

@@ -15,7 +15,7 @@ _LARGEST = float(np.finfo("float32").max)  # Relay's clip takes this for no boun
 
 @arithmetic("""
     Neg Floor Ceil Sqrt Exp Log Erf Sigmoid Tanh IsNaN
-    Sin Cos Tan Asin Acos Atan Sinh Cosh Asinh Acosh Atanh
+    Sin Cos Tan Asin Acos Atan Asinh Acosh Atanh
 """)
 @rule("""
     Add Sub Mul Equal Less LessOrEqual Greater GreaterOrEqual Where
@@ -170,6 +170,19 @@ def near_zero(x: Value, *, op: str) -> Value:
     for coefficient in reversed(coefficients):
         series = (series + coefficient) * x
     return tk.where(emit("Abs", x) < reach, series, direct)
+
+
+@arithmetic("Sinh Cosh")
+def hyperbolic(x: Value, *, op: str) -> Value:
+    """Relax cannot build these. exp(x) would overflow before they do, so its root is squared."""
+    root = emit("Exp", x * 0.5)
+    rising, falling = root * 0.5 * root, 0.5 / root / root
+    if op == "Cosh":
+        return rising + falling
+    square, series = x * x, x.like(1)
+    for n in range(18 if x.dtype == "float64" else 10, 0, -2):  # near zero the difference cancels
+        series = series * square * (1 / (n * (n + 1))) + 1
+    return tk.where(square < 1, x * series, rising - falling)
 
 
 @arithmetic("Clip")
