@@ -118,15 +118,18 @@ def test_nans_in_a_dynamic_tensor():
 @symbolic
 @pytest.mark.parametrize("backends", [None, []])
 def test_slices_of_a_dynamic_axis(backends):
-    model = parse("""g (float[N, 4] x) => (from_first, from_last, middle, crossed)
+    model = parse("""g (float[N, 4] x) => (from_first, from_last, middle, crossed, counted)
     <int64[1] zero = {0}, int64[1] one = {1}, int64[1] two = {2}, int64[1] last = {-1}, int64[1] back = {-2},
-     int64[1] end = {9223372036854775807}> {
+     int64[1] end = {9223372036854775807}, int64 three = {3}, int64 step = {1}, int64 axis = {0}> {
         head = Slice(x, zero, one)
         from_first = Sub(x, head)
         tail = Slice(x, last, end)
         from_last = Sub(x, tail)
         middle = Slice(x, two, back)
         crossed = Slice(x, back, one)
+        shape = Shape(x)
+        length = Gather(shape, axis)
+        counted = Range(three, length, step)
     }""")
     compiled = relayx.compile(model, backends=backends)
     for length in (1, 3, 9):

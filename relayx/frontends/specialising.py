@@ -47,7 +47,7 @@ def _fix_relay(module: tvm.IRModule, shapes: Shapes) -> tvm.IRModule:
 
 
 def _fix_relax(module: tvm.IRModule, shapes: Shapes) -> tvm.IRModule:
-    from tvm import relax, tirx
+    from tvm import tirx
 
     main, sizes = module["main"], {}
     for position, item in shapes.items():

@@ -150,5 +150,6 @@ _SCALAR: dict[str, Callable[[Any, Any], Any]] = {
     "Mul": lambda a, b: a * b,
     "Div": lambda a, b: a // b if is_extent(a) and is_extent(b) else None,
     "Max": lambda a, b: max(a, b) if isinstance(a, int) and isinstance(b, int) else tir.max(a, b),
+    "Min": lambda a, b: min(a, b) if isinstance(a, int) and isinstance(b, int) else tir.min(a, b),
     "Equal": _equal,
 }

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from relayx.frontends.onnx.folding import is_extent
 from relayx.frontends.onnx.ops import toolkit as tk
 from relayx.frontends.onnx.ops.registry import rule
 from relayx.frontends.onnx.ops.toolkit import Extent, Integers
@@ -49,6 +50,8 @@ def arange(start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> 
     if step == 0:
         raise tk.invalid("its step is zero")
     if not start.is_float and (start.entries is not None or limit.entries is not None):
+        if not (step > 0 and start.array == 0 and limit.entries is not None and is_extent(limit.entries.item())):
+            limit = emit("Max" if step > 0 else "Min", limit, start)  # TVM would give an empty range a negative length
         return emit("Range", start, limit, delta)
     first, last = tk.fixed(start, "start").item(), tk.fixed(limit, "limit").item()
     span = float(np.array(last - first, start.dtype)) if start.is_float else last - first
