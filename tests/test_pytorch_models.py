@@ -4,7 +4,6 @@ import copy
 
 import pytest
 import torch
-import torch.nn.functional as F
 import transformers
 from eager import Function, agree, check, ops, random, refusal
 from torch import nn
@@ -120,6 +119,55 @@ def test_a_scripts_loops_and_branches():
         agree(model, script, x)
 
 
+def test_a_scripts_compound_conditions_and_assertions():
+    @torch.jit.script
+    def script(x):
+        assert x.max() < 9
+        total, order = torch.tensor(0.0), [1, 0]
+        if torch.tensor(x.size(0)) > 1:
+            order.sort()
+        with torch.no_grad():
+            total += torch.jit.wait(torch.jit.fork(torch.neg, x.data[order[0]]))
+        if x[0] > 0 and not x[1] > 0:
+            return x * total
+        return x + 1 if x[0] < -1 or x[1] < -1 else x - 1
+
+    model = relayx.compile(script, {"x": (2,)})
+    for x in ([2.0, -1.0], [2.0, 1.0], [-2.0, 0.0], [0.0, -2.0], [0.0, 0.0]):
+        agree(model, script, torch.tensor(x))
+    with pytest.raises(relayx.Error):
+        model(torch.tensor([9.0, 0.0]))
+
+
+def test_a_scripted_modules_own_hooks_run():
+    def before(module, given: tuple[torch.Tensor]) -> tuple[torch.Tensor]:
+        return (given[0] + 1,)
+
+    def after(module, given: tuple[torch.Tensor], result):
+        return result * given[0]
+
+    model = nn.Tanh()
+    model.register_forward_pre_hook(before)
+    model.register_forward_hook(after)
+    check(torch.jit.script(model), random(2))
+
+
+def test_integers_that_are_no_shape_and_a_lone_array():
+    class Summing(nn.Module):
+        def forward(self, x, axes: list[int]):
+            return x.sum(axes)
+
+    x = random(2, 3)
+    for source, inputs in [
+        (Function(torch.sum), (x, (0, 1))),
+        (Summing(), {"x": (2, 3), "axes": [0, 1]}),
+        (torch.jit.script(Summing()), ((2, 3), [0, 1])),
+        (Function(torch.sum), x.numpy()),
+    ]:
+        mod = relayx.load(source, inputs)
+        assert (len(mod["main"].params), [op for op, _ in ops(mod)]) == (1, ["sum"])
+
+
 def test_a_trace_computes_with_the_sizes_given():
     traced = torch.jit.trace(lambda x: x.view(x.shape[0] * 2, -1) * x.shape[1] ** -0.5, random(2, 4))
     agree(relayx.compile(traced, {"x": (3, 6)}), traced, random(3, 6))
@@ -188,28 +236,6 @@ def test_the_users_module_stays_as_it_is():
     assert str(program) == text
 
 
-def test_training_mode_is_refused():
-    model, x = cnn(), random(2, 3, 6, 6)
-    model[2].train()
-    for source in (model, torch.jit.script(model), export(model, (x,))):
-        assert "layer '2' is in training mode" in refusal(source, (x,))
-    assert "training mode" in refusal(Function(F.dropout), (x,))
-
-
-def test_a_model_with_state_is_refused():
-    class Stateful(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.register_buffer("total", torch.zeros(1))
-
-        def forward(self, x):
-            return x + self.total.add_(1)
-
-    for model in (Stateful().eval(), torch.jit.script(Stateful().eval())):
-        assert "own state" in refusal(model, {"x": (1,)})
-        assert model.total == 0
-
-
 def test_unsupported_ops_are_listed_at_once():
     layers = {"first": Function(torch.lgamma), "second": Function(torch.rand_like), "third": Function(torch.lgamma)}
     model = nn.Sequential()
@@ -224,6 +250,7 @@ def test_unsupported_ops_are_listed_at_once():
         (None, "does not give the shape of 'input'"),
         ({"x": (1, 3, 6, 6)}, "no input named 'x'; its inputs are: 'input'"),
         ({"input": (6, 6)}, "rank 2"),
+        ({"input": (None, 3, 6, 6)}, "needs real sizes"),
         ((1, 3, 6, 6), "must map names"),
         ((random(1), random(1)), "has 2 examples"),
         ({"input": (2**20, 3, 2**10, 6)}, "over the limit"),

@@ -1,7 +1,9 @@
 """Holds the caller's `inputs` against the parameters of a `forward`."""
 
 import inspect
+import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -14,6 +16,14 @@ from relayx.frontends.onnx.tensors import check_size
 from relayx.frontends.pytorch.program import path_name
 
 Kind = inspect.Parameter
+_OF_INTEGERS = re.compile(r"(list|tuple|sequence)\[int\b", re.IGNORECASE)  # in an annotation
+
+
+@dataclass(frozen=True)
+class _Literal:
+    """Integers that are an argument's value, such as a `size`, and not the shape of a tensor."""
+
+    value: Any
 
 
 def bind(signature: inspect.Signature, inputs: Inputs, traced: Mapping[str, Any]) -> dict[str, Any]:
@@ -21,12 +31,24 @@ def bind(signature: inspect.Signature, inputs: Inputs, traced: Mapping[str, Any]
 
     `traced` has the same for the arguments that a trace recorded. A bare shape has no dtype.
     """
-    given = {**traced, **_by_name(signature, inputs)}
+    has_examples = isinstance(inputs, tuple | list) and any(map(_is_example, pytree.tree_leaves(inputs)))
+    given = dict(traced)
+    for name, value in _by_name(signature, inputs).items():
+        annotation = str(getattr(signature.parameters.get(name), "annotation", ""))
+        if (has_examples and name not in traced) or _OF_INTEGERS.search(annotation):
+            value = pytree.tree_map(lambda x: _Literal(x) if _is_shape(x) else x, value, is_leaf=_is_shape)
+        elif _is_open_shape(value):
+            raise Error(
+                f"the shape {tuple(value)} given for input {name!r} needs real sizes: "
+                "to keep a dimension dynamic, pass the result of torch.export.export with `dynamic_shapes`"
+            )
+        given[name] = value
     named = _names(signature)
     if missing := [name for name in named if name not in given and signature.parameters[name].default is Kind.empty]:
         raise Error(
             f"the model does not give the shape of {', '.join(map(repr, missing))}: "
-            "pass `inputs`, as a tuple of example tensors or a mapping from names to shapes"
+            "pass `inputs`, as a tuple of example tensors or a mapping from names to shapes "
+            "(on the command line, -i NAME=SHAPE)"
         )
     ordered = {name: given[name] for name in (*named, *given) if name in given}
     known = {item.name: item for item in pytree.tree_leaves(dict(traced))}
@@ -94,9 +116,21 @@ def _is_shape(value: Any) -> bool:
     return isinstance(value, tuple | list) and all(isinstance(size, int | np.integer) for size in value)
 
 
+def _is_open_shape(value: Any) -> bool:
+    """Sizes mixed with names or None."""
+    kinds = set(map(type, value)) if isinstance(value, tuple | list) else set()
+    return {int} < kinds <= {int, str, type(None)}
+
+
+def _is_example(value: Any) -> bool:
+    return isinstance(value, torch.Tensor | np.ndarray | np.generic)
+
+
 def _declared(name: str, leaf: Any, traced: Mapping[str, Input]) -> Any:
     """Numbers, strings and None are no inputs: the model is imported for their values."""
-    if isinstance(leaf, Input) or not (_is_shape(leaf) or isinstance(leaf, torch.Tensor | np.ndarray | np.generic)):
+    if isinstance(leaf, _Literal):
+        return leaf.value
+    if isinstance(leaf, Input) or not (_is_shape(leaf) or _is_example(leaf)):
         return leaf
     dtype = None if _is_shape(leaf) else str(leaf.dtype).removeprefix("torch.")
     wanted = Input(name, None, dtype)

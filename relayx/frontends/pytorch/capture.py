@@ -1,7 +1,8 @@
 """Exports a module or TorchScript for given inputs. The tracer sees only a copy."""
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -12,11 +13,13 @@ from torch.utils import _pytree as pytree
 
 from relayx.errors import Error, summary
 from relayx.frontends.inputs import Input, Inputs
-from relayx.frontends.pytorch import arguments
+from relayx.frontends.pytorch import arguments, state
+from relayx.frontends.pytorch.modes import check_mode
 from relayx.frontends.pytorch.program import ROOT, Program, declare, user_inputs
 from relayx.frontends.pytorch.scripted import Scripted
 
 DEEPEST = 100  # modules inside one another; the tracer spends several of Python's 1,000 frames on each
+_REGISTERS = ("_parameters", "_buffers")  # the tracer stands in for these tensors, but computes on any others
 
 
 class _Flat(nn.Module):
@@ -30,10 +33,15 @@ class _Flat(nn.Module):
         )
         names: list[str] = []  # in closures, since the tracer undoes changes to attributes
         self.note_names, self.output_names = names.extend, names.copy
+        assigned: list[str] = []
+        self.note_assigned, self.assigned = assigned.extend, assigned.copy
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         args, kwargs = self.call(iter(tensors))
-        result = getattr(self, ROOT)(*args, **kwargs)
+        before = state.snapshot(root := getattr(self, ROOT))
+        with state.VisibleData():
+            result = root(*args, **kwargs)
+        self.note_assigned(state.assigned(before, state.snapshot(root)))
         if isinstance(result, Mapping):
             self.note_names(str(key) for key, value in result.items() if value is not None)
         return tuple(_tensors(result))
@@ -46,14 +54,18 @@ def capture(source: nn.Module | torch.jit.ScriptFunction, inputs: Inputs) -> Pro
     given = [leaf for leaf in pytree.tree_leaves(bound) if isinstance(leaf, Input)]
     weights = source.parameters() if isinstance(source, nn.Module) else ()
     usual = next((str(w.dtype).removeprefix("torch.") for w in weights if w.is_floating_point()), "float32")
+
+    def fresh() -> _Flat:
+        return _Flat(_copy(source, "", {}), signature, bound)
+
     try:
-        program = _export(_Flat(root, signature, bound), [replace(x, dtype=x.dtype or usual) for x in given])
+        program = _export(fresh, [replace(x, dtype=x.dtype or usual) for x in given])
     except Error as error:
         if "'indices'" not in str(error) or all(x.dtype for x in given):
             raise
         # An embedding was fed floats: the bare shapes of rank 1 and 2 are those of token ids and their masks.
         typed = [replace(x, dtype=x.dtype or ("int64" if len(x.shape or ()) <= 2 else usual)) for x in given]
-        program = _export(_Flat(_copy(source, "", {}), signature, bound), typed)
+        program = _export(fresh, typed)
     swallowed = set(arguments.spread(signature, bound)[1]) - set(signature.parameters)  # by **kwargs
     for item, node in zip(given, user_inputs(program.exported), strict=True):
         if item.name in swallowed and not node.users:
@@ -61,7 +73,8 @@ def capture(source: nn.Module | torch.jit.ScriptFunction, inputs: Inputs) -> Pro
     return program
 
 
-def _export(model: _Flat, inputs: list[Input]) -> Program:
+def _export(fresh: Callable[[], _Flat], inputs: list[Input]) -> Program:
+    model = fresh()
     # Fresh examples: a tensor that is given twice would be traced as one input.
     examples = [torch.empty(item.shape, dtype=getattr(torch, str(item.dtype))) for item in inputs]  # type: ignore[arg-type]
     declared = [declare(item.name, example) for item, example in zip(inputs, examples, strict=True)]
@@ -81,11 +94,13 @@ def _export(model: _Flat, inputs: list[Input]) -> Program:
             f"the model cannot be traced on {listed or 'no inputs'}: {summary(error)}; "
             "check the ranks, shapes and dtypes in `inputs`"
         ) from error
-    return Program(exported, declared, model.output_names())
+    names = model.assigned()
+    check = (lambda: state.check_repeats(fresh(), inputs, names)) if names else None
+    return Program(exported, declared, model.output_names(), check_repeats=check)
 
 
 def _copy(source: Any, path: str, done: dict[int, nn.Module], depth: int = 0) -> nn.Module:
-    """Modules and their containers are copied, and tensors shared. TorchScript gives way to its replay."""
+    """Modules and their containers are copied, and weights shared. TorchScript gives way to its replay."""
     if id(source) in done:
         return done[id(source)]
     if depth > DEEPEST:
@@ -94,20 +109,20 @@ def _copy(source: Any, path: str, done: dict[int, nn.Module], depth: int = 0) ->
         return _copy(source._orig_mod, path, done, depth)
     if isinstance(source, torch.jit.ScriptModule | torch.jit.ScriptFunction):
         for name, module in source.named_modules(prefix=path) if isinstance(source, nn.Module) else ():
-            # Freezing removes the mode, and a saved function gets a module that has no real one.
-            if module._c.hasattr("training") and module.original_name != "PlaceholderModule":
-                _check_mode(module, name)
+            check_mode(module, name)
         return Scripted(source, path)
     if isinstance(source, torch.fx.GraphModule) and "eval" in vars(source):
         return source  # an exported program's: it has no mode, and its code only runs ops
-    _check_mode(source, path)
+    check_mode(source, path)
     if type(source).__module__.startswith(("torch.ao.nn.quantized.", "torch.ao.nn.intrinsic.quantized.")):
         raise Error(f"layer {path!r} is quantised, which is not supported: pass the float model, or export it to ONNX")
     copy = done[id(source)] = object.__new__(type(source))
-    vars(copy).update({k: v.copy() if isinstance(v, dict | list | set) else v for k, v in vars(source).items()})
+    vars(copy).update({k: v.copy() if k in _REGISTERS else _private(v) for k, v in vars(source).items()})
     vars(copy).pop("_compiled_call_impl", None)
     for tensors in (copy._parameters, copy._buffers):
         for name, tensor in tensors.items():
+            if nn.parameter.is_lazy(tensor):
+                raise Error(f"{f'{path}.{name}'.lstrip('.')!r} is lazy and has no values yet: call the model once")
             if tensor is not None and tensor.is_meta:
                 raise Error(
                     f"{f'{path}.{name}'.lstrip('.')!r} is on the meta device and has no values: load them first"
@@ -121,10 +136,15 @@ def _copy(source: Any, path: str, done: dict[int, nn.Module], depth: int = 0) ->
     return copy
 
 
-def _check_mode(module: nn.Module, path: str) -> None:
-    if module.training:
-        what = f"layer {path!r}" if path else "the module"
-        raise Error(f"{what} is in training mode: call .eval() on the model first, and before any tracing or saving")
+def _private(value: Any) -> Any:
+    """An attribute that `forward` may change without touching the original."""
+    if isinstance(value, torch.Tensor) and not isinstance(value, nn.Parameter):
+        return deepcopy(value.detach())
+    if type(value) in (list, tuple):
+        return type(value)(map(_private, value))
+    if type(value) is dict:
+        return {key: _private(item) for key, item in value.items()}
+    return value.copy() if isinstance(value, dict | list | set) else value
 
 
 def _tensors(result: Any) -> Iterator[torch.Tensor]:

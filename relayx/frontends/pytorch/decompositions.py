@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,8 @@ from torch.export import ExportedProgram
 
 from relayx.frontends.pytorch import fast_paths
 from relayx.frontends.pytorch.ops import RULES, name_of
-from relayx.frontends.pytorch.program import calls
+from relayx.frontends.pytorch.program import ROOT, calls
+from relayx.frontends.pytorch.state import stateful
 
 aten = torch.ops.aten
 
@@ -31,7 +33,12 @@ def decomposed(exported: ExportedProgram) -> ExportedProgram:
         if node.target is aten.dropout.default and not (node.args[1] and node.args[2]):
             node.target, node.args = aten.alias.default, node.args[:1]
     exported.graph_module.recompile()
-    return exported.run_decompositions(dict(_table()))
+    try:
+        return exported.run_decompositions(dict(_table()))
+    except RuntimeError as error:
+        if found := re.match(rf"Constant (?:{ROOT}\.)?(\S+) is mutated", str(error)):
+            raise stateful(found[1]) from error
+        raise
 
 
 @functools.cache

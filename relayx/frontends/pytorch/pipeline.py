@@ -10,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import tvm
 
@@ -38,6 +39,8 @@ def load(source: Any, kind: str | None, inputs: Inputs) -> tvm.IRModule:
             check_source(program.exported)
             program = replace(program, exported=decomposed(program.exported))
             check_support(program.exported)
+            if program.check_repeats:
+                program.check_repeats()
             # A context of our own keeps the caller's instruments and disabled passes out of the import.
             with tvm.transform.PassContext(), stock.new_importer().active():
                 return build(program)
@@ -48,7 +51,7 @@ def load(source: Any, kind: str | None, inputs: Inputs) -> tvm.IRModule:
 
 
 def _program(source: Any, inputs: Inputs) -> Program:
-    if isinstance(inputs, torch.Tensor):
+    if isinstance(inputs, torch.Tensor | np.ndarray):
         inputs = (inputs,)
     if isinstance(source, torch.export.ExportedProgram):
         return Program.of(source, inputs)

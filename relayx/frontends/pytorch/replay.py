@@ -4,11 +4,12 @@ Shapes are known by then, so branches and loops on them are decided here, and ea
 path of its layer. torch's own converter, TS2EPConverter, does neither.
 """
 
+import functools
 import itertools
-import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -20,43 +21,13 @@ from torch.utils._python_dispatch import _disable_current_modes
 from relayx.errors import Error
 from relayx.frontends.onnx.ops.control import check_steps
 from relayx.frontends.onnx.support import MOST_NODES
+from relayx.frontends.pytorch.primitives import CONTAINERS, PYTHON
 from relayx.frontends.pytorch.program import LAYER
+from relayx.frontends.pytorch.speculation import Speculation, Undecided, data_dependent, where
 from relayx.frontends.pytorch.support import FILE_OPS
 
 _CALL = "relayx::call"  # a call of a method, hidden from the inliner
-
-# What torch.ops lacks.
-_PYTHON: dict[str, Callable[..., Any]] = {
-    "prim::ListConstruct": lambda *items: list(items),
-    "prim::TupleConstruct": lambda *items: items,
-    "prim::DictConstruct": lambda *items: dict(zip(items[::2], items[1::2], strict=True)),
-    "prim::TupleIndex": operator.getitem,
-    "prim::unchecked_cast": lambda value: value,
-    "prim::unchecked_unwrap_optional": lambda value: value,
-    "aten::_unwrap_optional": lambda value: value,
-    "prim::Uninitialized": lambda: None,
-    "prim::Print": lambda *_: None,
-    "aten::warn": lambda *_: None,
-    "aten::format": lambda text, *items: text.replace("{}", "%s") % tuple(map(str, items)),
-    "aten::__is__": operator.is_,
-    "aten::__isnot__": operator.is_not,
-}
-# What it would do to a copy of a list or a dict, if at all.
-_CONTAINERS: dict[str, Callable[..., Any]] = {
-    **{name: getattr(operator, name) for name in ("add", "mul", "eq", "ne", "__getitem__", "__contains__")},
-    "len": len,
-    "list": list,
-    "add_": operator.iadd,
-    "slice": lambda items, *bounds: items[slice(*bounds)],
-    "append": lambda items, item: items.append(item) or items,
-    "_set_item": lambda items, key, item: operator.setitem(items, key, item) or items,
-    "Delete": operator.delitem,
-    **{name: lambda items, name=name: list(getattr(items, name)()) for name in ("keys", "values", "items")},
-    **{
-        name: lambda items, *rest, name=name: getattr(items, name)(*rest)
-        for name in "extend insert pop reverse clear update get copy".split()
-    },
-}
+_GRAD_MODES = "__torch__.torch.autograd.grad_mode."  # `with torch.no_grad()` changes no value
 _UNPACKING = ("prim::ListUnpack", "prim::TupleUnpack")
 
 
@@ -66,33 +37,27 @@ class Instance:
     path: str
 
 
-@dataclass(frozen=True)
-class _Undecided:
-    """The truth of a tensor that is only known at run time."""
-
-    condition: torch.Tensor
-
-    def __bool__(self) -> bool:
-        return bool(self.condition)  # the tracer refuses
-
-
 class Replay:
     """One call of a script."""
 
     def __init__(self) -> None:
         self.visits = itertools.count()
         self.state: set[int] = set()  # the addresses of the script's own tensors
-        self.is_speculating = False  # inside a branch that may not be taken
-        self.picked: list[torch.Tensor] = []  # in the script, the result of such a branch is no copy
+        self.speculation = Speculation()
 
     def call(self, method: Any, args: list[Any], path: str) -> Any:
-        graph = method.graph.copy()
+        return self._graph(method.graph, args, path)[0]
+
+    def _graph(self, graph: Any, args: list[Any], path: str) -> list[Any]:
+        graph = graph.copy()
         for node in graph.findAllNodes("prim::CallMethod"):
+            if node.inputsAt(0).node().kind() == "prim::CreateObject":  # no layer
+                continue
             hidden = graph.create(_CALL, list(node.inputs()), 1).s_("name", node.s("name")).insertBefore(node)
             node.output().replaceAllUsesWith(hidden.output().setType(node.output().type()))
             node.destroy()
         torch._C._jit_pass_inline(graph)
-        return self._block(graph, args, {}, path)[0]
+        return self._block(graph, args, {}, path)
 
     def _block(self, block: Any, args: list[Any], scope: dict[int, Any], path: str) -> list[Any]:
         scope.update(zip((value.unique() for value in block.inputs()), args, strict=True))
@@ -106,19 +71,35 @@ class Replay:
     def _node(self, node: Any, args: list[Any], scope: dict[int, Any], path: str) -> Any:
         kind = node.kind()
         if kind == "aten::Bool" and isinstance(args[0], FakeTensor):
-            return [_Undecided(args[0].reshape(()).bool())]
-        if kind == "aten::__not__" and isinstance(args[0], _Undecided):
-            return [_Undecided(~args[0].condition)]
-        if kind == "prim::If" and isinstance(args[0], _Undecided):
-            return self._both(node, args[0].condition, scope, path)
-        if self.is_speculating and _has_effect(node):
-            raise _data_dependent(path)
+            is_known = args[0].constant is not None  # as a literal is, until data is written to it
+            return [bool(args[0]) if is_known else Undecided(args[0].reshape(()).bool())]
+        if kind == "aten::__not__" and isinstance(args[0], Undecided):
+            return [Undecided(~args[0].condition)]
+        if kind == "prim::If" and isinstance(args[0], Undecided):
+            sides = [functools.partial(self._block, block, [], scope, path) for block in node.blocks()]
+            with traceback.annotate({LAYER: path}):
+                return self.speculation.both(args[0].condition, sides, path)
+        if kind in ("prim::Enter", "prim::Exit") and str(node.inputsAt(0).type()).startswith(_GRAD_MODES):
+            return [None]
+        if kind == "prim::GetAttr" and isinstance(args[0], SimpleNamespace):
+            return [getattr(args[0], node.s("name"))]
+        self.speculation.check_node(node, path)
+        if kind == "prim::SetAttr":
+            if not isinstance(args[0], SimpleNamespace):
+                raise _stateful(path)
+            setattr(args[0], node.s("name"), args[1])
+            return []
+        if kind == "prim::fork":
+            return self._graph(node.g("Subgraph"), args, path)
         if kind == "prim::If":
             return self._block(list(node.blocks())[0 if args[0] else 1], [], scope, path)
         if kind == "prim::Loop":
             return self._loop(next(node.blocks()), args, scope, path)
         if kind == "prim::RaiseException":
-            raise ValueError(args[0])
+            if not self.speculation.conditions:
+                raise ValueError(args[0])
+            self.speculation.forbid()
+            return []
         if kind in _UNPACKING:
             if len(args[0]) != node.outputsSize():
                 raise ValueError(f"{len(args[0])} values are unpacked into {node.outputsSize()}")
@@ -138,24 +119,8 @@ class Replay:
             actual = torch._C._jit_try_infer_type(args[0]).type()
             return [any(actual.isSubtypeOf(wanted) for wanted in node.tys("types"))]
         with traceback.annotate({LAYER: path}):
-            result = _PYTHON[kind](*args) if kind in _PYTHON else self._op(node, args, path)
+            result = PYTHON[kind](*args) if kind in PYTHON else self._op(node, args, path)
         return [result] if node.outputsSize() < 2 else result
-
-    def _both(self, node: Any, condition: torch.Tensor, scope: dict[int, Any], path: str) -> list[Any]:
-        """A branch on a tensor's value: both sides are computed, and the condition picks."""
-        outer, self.is_speculating = self.is_speculating, True
-        first, second = (self._block(block, [], scope, path) for block in node.blocks())
-        self.is_speculating = outer
-
-        def pick(a: Any, b: Any) -> Any:
-            if not all(isinstance(x, torch.Tensor) for x in (a, b)) or (a.shape, a.dtype) != (b.shape, b.dtype):
-                raise _data_dependent(path)
-            with traceback.annotate({LAYER: path}):
-                result = torch.where(condition, a, b)
-            self.picked += [a, b, result]
-            return result
-
-        return pytree.tree_map(pick, first, second)
 
     def _loop(self, body: Any, args: list[Any], scope: dict[int, Any], path: str) -> list[Any]:
         count, goes_on, *carried = args
@@ -173,15 +138,15 @@ class Replay:
         return value
 
     def _op(self, node: Any, args: list[Any], path: str) -> Any:
-        unsupported = Error(
-            f"{_where(path)} uses {node.kind()}, which is not supported: pass the nn.Module, or a trace"
-        )
+        unsupported = Error(f"{where(path)} uses {node.kind()}, which is not supported: pass the nn.Module, or a trace")
         namespace, _, name = node.kind().partition("::")
-        if node.schema() == "(no schema)" or name in FILE_OPS:
+        if node.schema() == "(no schema)" or name in FILE_OPS or name == "tolist":
             raise unsupported
-        if name in _CONTAINERS and args and isinstance(args[0], list | dict):
-            return _CONTAINERS[name](*args)
-        if name in ("tensor", "as_tensor") and isinstance(args[0], list):
+        if any(isinstance(x, Undecided) for x in pytree.tree_leaves(args)):
+            raise data_dependent(path)
+        if name in CONTAINERS and args and isinstance(args[0], list | dict):
+            return CONTAINERS[name](*args)
+        if name in ("tensor", "as_tensor") and isinstance(args[0], list | int | float):
             return _literal(*args[:2])
         schema = torch._C.parse_schema(node.schema())
         op = getattr(getattr(getattr(torch.ops, namespace), name), schema.overload_name or "default")
@@ -192,10 +157,10 @@ class Replay:
         for argument, value in zip(schema.arguments, args, strict=False):
             if argument.is_write and not isinstance(value, torch.Tensor):
                 raise unsupported
-            if argument.is_write and any(_shares_storage(value, other) for other in self.picked):
-                raise _data_dependent(path)
+            if argument.is_write:
+                self.speculation.check_write(value, path)
             if argument.is_write and _is_real(value) and (not is_size or _address(value) in self.state):
-                raise Error(f"{_where(path)} changes the module's own state: pass the state in and out as tensors")
+                raise _stateful(path)
         if not is_size:
             with _untraced():  # the tracer keeps a reference, and the script may yet change the original
                 args = [x.clone() if _is_real(x) and _address(x) not in self.state else x for x in args]
@@ -204,25 +169,16 @@ class Replay:
             return op(*args[: len(args) - len(keywords)], **keywords)
 
 
-def _literal(items: list[Any], dtype: int | None) -> torch.Tensor:
+def _literal(items: Any, dtype: int | None) -> torch.Tensor:
     """A script has numbers for dtypes, which only torch.ops takes."""
     return torch.tensor(items, dtype=None if dtype is None else torch.ops.aten.empty([0], dtype=dtype).dtype)
 
 
-def _has_effect(node: Any) -> bool:
-    is_mutable = node.schema() != "(no schema)" and torch._C.parse_schema(node.schema()).is_mutable
-    return is_mutable or node.kind() == "prim::RaiseException"
-
-
-def _data_dependent(path: str) -> Error:
+def _stateful(path: str) -> Error:
     return Error(
-        f"{_where(path)} branches on the values in a tensor, and the two sides differ in more than values, "
-        "raise, or meet changes in place: make them plain, or pass a torch.jit.trace of one path"
+        f"{where(path)} changes the module's own state: pass the state in and out as tensors, "
+        "or if it was traced in training mode, call .eval() first"
     )
-
-
-def _where(path: str) -> str:
-    return f"layer {path!r}" if path else "the script"
 
 
 def _tensors_in(value: Any) -> list[torch.Tensor]:
@@ -231,10 +187,6 @@ def _tensors_in(value: Any) -> list[torch.Tensor]:
 
 def _is_real(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and not isinstance(value, FakeTensor)
-
-
-def _shares_storage(a: torch.Tensor, b: torch.Tensor) -> bool:
-    return a.untyped_storage()._cdata == b.untyped_storage()._cdata
 
 
 def _address(tensor: torch.Tensor) -> int:

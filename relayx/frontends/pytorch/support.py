@@ -10,12 +10,13 @@ from torch.utils import _pytree as pytree
 from relayx.errors import Error
 from relayx.frontends.onnx.support import MOST_NODES
 from relayx.frontends.onnx.tensors import check_size
+from relayx.frontends.pytorch.modes import in_training, is_training
 from relayx.frontends.pytorch.ops import RULES, name_of
-from relayx.frontends.pytorch.program import calls, layer_name, origin, user_inputs
+from relayx.frontends.pytorch.program import ROOT, calls, layer_name, origin, user_inputs
+from relayx.frontends.pytorch.state import stateful
 
 FILE_OPS = frozenset({"save", "from_file"})
 _LAYERS_SHOWN = 3
-_MODE_FLAGS = ("train", "training")
 
 
 def check_source(exported: ExportedProgram) -> None:
@@ -23,28 +24,18 @@ def check_source(exported: ExportedProgram) -> None:
     if len(nodes := calls(exported)) > MOST_NODES:
         raise Error(f"the model has over {MOST_NODES:,} nodes: split it")
     for node in nodes:
-        if _is_training(node):
-            raise Error(f"layer {layer_name(node)!r} is in training mode: call .eval() before you export or trace")
+        if is_training(node):
+            raise in_training(layer_name(node))
         for result in pytree.tree_leaves(node.meta.get("val")):
             if isinstance(result, torch.Tensor) and not result.is_nested:
                 check_size(result.shape, f"the result of layer {layer_name(node)!r}")
-
-
-def _is_training(node: fx.Node) -> bool:
-    """Whether an op is told to train, and that makes a difference."""
-    if not isinstance(node.target, torch._ops.OpOverload):
-        return False
-    given = {**dict(zip((a.name for a in node.target._schema.arguments), node.args, strict=False)), **node.kwargs}
-    effects = [given[name] for name in ("p", "dropout", "running_mean") if name in given]
-    return any(map(given.get, _MODE_FLAGS)) and any(effects)
 
 
 def check_support(exported: ExportedProgram) -> None:
     """Raise one error that lists every unsupported op with its layers."""
     for spec in exported.graph_signature.output_specs:
         if spec.kind.name in ("BUFFER_MUTATION", "PARAMETER_MUTATION"):
-            name = str(spec.target).rpartition(".")[2]
-            raise Error(f"the model changes its own state ({name!r}): pass the state in and out as tensors")
+            raise stateful(str(spec.target).removeprefix(f"{ROOT}."))
     fixed = set(exported.graph.find_nodes(op="placeholder")) - set(user_inputs(exported))
     unsupported: dict[str, dict[str, None]] = defaultdict(dict)
     for node in calls(exported):
