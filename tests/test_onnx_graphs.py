@@ -88,6 +88,12 @@ def test_inputs_that_are_fixed_after_loading():
     assert_like_onnx_runtime(model, feed, relayx.compile(relayx.load(model), feed))
 
 
+@symbolic
+def test_inputs_that_are_fixed_after_partitioning():
+    model, feed = parse("g (float[N, 4] x) => (y) { y = Relu(x) }"), {"x": floats(2, 4)}
+    assert_like_onnx_runtime(model, feed, relayx.compile(relayx.compile(model).module, feed))
+
+
 def test_a_mask_built_from_dynamic_dimensions():
     model = parse("""g (float[N, 3] x) => (float[N, N] y)
     <int64 zero = {0}, int64 one = {1}, int64 keep = {-1}> {

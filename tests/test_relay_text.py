@@ -126,9 +126,10 @@ def test_a_long_chain(saved):
         ("a_min=", "lowest=", "a_min"),
         ("%2.1;", "(" * 300 + "%0" + ")" * 300 + ";", "levels of nesting"),
         ("(2, 3), float32] /*", "(2000000000, 3), float32] /*", "over the limit"),
+        (PASTED, "fn (%x: float32) { broadcast_to(%x, shape=[100000, 100000]) }", "over the limit"),
         ("%5 = %2.1;", "%6 = fn (%inner: float32) { %inner }; %5 = exp(%inner);", "line 7 uses %inner"),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_bad_text(saved, old, new, message):
     assert message in refusal(saved(PASTED.replace(old, new)))

@@ -8,6 +8,7 @@ from typing import Any
 import tvm
 from onnx import ModelProto
 
+from relayx import dialects
 from relayx.errors import Error
 from relayx.frontends.formats import Format, format_of
 from relayx.frontends.inputs import Inputs, module_signature
@@ -61,6 +62,9 @@ def _within_limits(module: tvm.IRModule) -> tvm.IRModule:
     if "main" in module:
         for item in module_signature(module):
             check_size(item.shape or (), f"input {item.name!r}")
+    for graph in dialects.of(module).read_module(module).values():
+        for kind in (kind for node in graph.walk() for kind in node.type.tensors()):
+            check_size(kind.shape or (), "a tensor")
     return module
 
 

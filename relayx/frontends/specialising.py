@@ -1,12 +1,18 @@
 """Gives the dynamic dimensions of a module's `main` the sizes that the caller's `inputs` name."""
 
+from collections import Counter
+from typing import Any
+
 import tvm
 
 from relayx import dialects
 from relayx.dialects import modules
+from relayx.dialects.attributes import of_function
 from relayx.errors import Error, summary
 from relayx.frontends.inputs import Input, Inputs, fix_shapes, module_signature
 from relayx.frontends.onnx.tensors import check_size
+from relayx.graph import marks
+from relayx.graph.edits import Edits
 
 Shapes = dict[int, Input]  # by the position of the parameter
 
@@ -47,16 +53,38 @@ def _fix_relay(module: tvm.IRModule, shapes: Shapes) -> tvm.IRModule:
 
 
 def _fix_relax(module: tvm.IRModule, shapes: Shapes) -> tvm.IRModule:
-    from tvm import tirx
-
-    main, sizes = module["main"], {}
-    for position, item in shapes.items():
-        for dim, size in zip(getattr(main.params[position].ty, "shape", None) or (), item.shape or (), strict=False):
-            if isinstance(dim, tirx.Var):
-                sizes[dim] = tirx.IntImm("int64", size)
-    main = main.bind_symbolic_vars(sizes) if sizes else main
-    dialect = dialects.of(module)
-    module = modules.with_main(dialect, module, main)
+    main = _bound(module["main"], {position: item.shape for position, item in shapes.items()})
+    module = modules.with_main(dialects.of(module), module, main)
     # One dimension may serve several inputs, so what was given for each must still hold.
     fix_shapes(module_signature(module), {item.name: item.shape for item in shapes.values()})
-    return module
+    return _with_fixed_regions(module)
+
+
+def _with_fixed_regions(module: tvm.IRModule) -> tvm.IRModule:
+    """A region that only one call reads takes that call's shapes, so that its kernels are generated for them."""
+    dialect = dialects.of(module)
+    graphs = dialect.read_module(module)
+    readers = Counter(name for graph in graphs.values() for name in modules.globals_read(graph))
+    fixed = {}
+    for call in (node for node in graphs["main"].walk() if node.op == "call"):
+        callee, *operands = call.operands
+        name = callee.attrs["name"] if callee.op == "global" else ""
+        if name in graphs and readers[name] == 1 and all(operand.type.is_static for operand in operands):
+            attrs = of_function(module[name])
+            if marks.BACKEND in attrs and marks.NAME not in attrs:
+                fixed[name] = _bound(module[name], dict(enumerate(operand.type.shape for operand in operands)))
+    callees = {name: dialect.new_global(name, function) for name, function in fixed.items()}
+    module = modules.redirected(dialect.builder(), module, graphs, Edits(renamed=callees))
+    return modules.updated(module, {callees[name]: function for name, function in fixed.items()})
+
+
+def _bound(function: Any, shapes: dict[int, Any]) -> Any:
+    from tvm import tirx
+
+    sizes = {
+        dim: tirx.IntImm("int64", size)
+        for position, shape in shapes.items()
+        for dim, size in zip(getattr(function.params[position].ty, "shape", None) or (), shape or (), strict=False)
+        if isinstance(dim, tirx.Var)
+    }
+    return function.bind_symbolic_vars(sizes) if sizes else function
