@@ -208,7 +208,8 @@ def test_relays_bias_add_and_depthwise_weights():
         layout = {"data_layout": "NHWC", "kernel_layout": "HWOI", "channels": 8, "kernel_size": (3, 3)}
         y = ir.nn.bias_add(ir.nn.conv2d(x, const(random(3, 3, 4, 2)), groups=4, **layout), const(random(8)), 3)
         z = ir.nn.bias_add(ir.nn.dense(ir.reshape(x, (24, 6)), const(W.T.copy())), const(random(24)), 0)
-        return batch_norm(net, y, 8, axis=3), ir.multiply(z, const(B))
+        first = ir.nn.conv2d(x, const(random(6, 2, 3, 3)), groups=6, channels=12, kernel_size=(3, 3))
+        return batch_norm(net, y, 8, axis=3), ir.multiply(z, const(B)), batch_norm(net, first, 12)
 
     x, mod = random(1, 6, 6, 4), module(build, x=(1, 6, 6, 4))
     assert count(folded(mod), SCALES) == 0
@@ -236,6 +237,16 @@ def typed_product(net, x, dtype, weight, op, factor):
     return getattr(net, op)(product, const(factor, dtype))
 
 
+def cancelling(net, x):
+    first, second = (net.matmul(net.cast(x, "float16"), const(np.full((6, 2), w), "float16")) for w in (1, 0.99))
+    return net.multiply(net.subtract(first, second), const(1000, "float16"))
+
+
+def one_small_gain(net, x):
+    gains = const([1, 1, 1, 1, 1, 2e-5], "float16")
+    return net.multiply(net.multiply(net.cast(x, "float16"), gains), const(1e-3, "float16"))
+
+
 REFUSED = {
     "the constant is the dividend": lambda net, x: net.divide(const(2.0), dense(net, x)),
     "add has another reader": twice,
@@ -251,6 +262,10 @@ REFUSED = {
     "does not pass through nn.relu": lambda net, x: net.multiply(net.relu(dense(net, x)), const(-2.0)),
     "reaches the input x": lambda net, x: net.multiply(net.add(x, const(1.0)), const(2.0)),
     "its weights do not have": lambda net, x: net.multiply(dense(net, x), const(random(4, 12))),
+    "its input is a constant": lambda net, x: net.add(x, batch_norm(net, const(X), 6)),
+    "how floor rounds": lambda net, x: net.floor(batch_norm(net, dense(net, x), 12)),
+    "before they cancel": cancelling,
+    "constant could underflow float16": one_small_gain,
     "does not pass through tanh": lambda net, x: batch_norm(net, net.tanh(x), 6),
 }
 
@@ -260,8 +275,22 @@ def test_refusals(reason):
     mod = module(REFUSED[reason], x=X.shape)
     result = folded(mod)
     assert compat.structural_equal(result["main"], mod["main"])
-    [found] = reasons(result, fired=False)
+    *earlier, found = reasons(result, fired=False)
     assert reason in found
+    assert len(earlier) == count(mod, SCALES) - 1
+
+
+def test_the_work_on_many_scaled_pieces_is_bounded():
+    weights = random(6, 70)
+
+    def build(net, x):
+        pieces = net.split(net.matmul(x, const(weights)), 70, axis=1)
+        return [net.multiply(net.item(pieces, i), const(i + 2.0)) for i in range(70)]
+
+    result = folded(module(build, x=X.shape))
+    assert count(result, SCALES) == 6
+    assert all("64 factors have been tried" in reason for reason in reasons(result, fired=False))
+    assert_close(evaluate(result, X), np.split(X @ weights * np.arange(2, 72, dtype="float32"), 70, 1), scale=100)
 
 
 def test_the_log_names_the_layers():

@@ -138,6 +138,18 @@ def test_simplify_does_not_store_a_large_broadcast():
     assert op_calls(result["main"]) == ["broadcast_to", "add"]
 
 
+def test_simplify_tells_tiny_attributes_apart():
+    mod = module(lambda net, x: [net.log(net.clip(x, low, 1.0)) for low in (1e-10, 1e-20)], x=(1,))
+    assert_close(
+        run_stock(transform.Simplify()(mod), np.zeros(1, "float32")), list(np.log([[1e-10], [1e-20]], dtype="f"))
+    )
+
+
+def test_simplify_stores_no_constant_of_a_dtype_that_numpy_lacks():
+    mod = module(lambda net, x: net.add(net.cast(x, "bfloat16"), net.cast(const(B), "bfloat16")), x=B.shape)
+    assert compat.structural_equal(transform.Simplify()(mod)["main"], mod["main"])
+
+
 def test_simplify_tells_zeros_of_either_sign_apart():
     mod = module(lambda net, x: (net.divide(x, const(0.0)), net.divide(x, const(-0.0))), x=(1,))
     assert np.ravel(relayx.compile(mod)(np.ones(1, "float32"))).tolist() == [np.inf, -np.inf]

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import tvm
 from ir import (
+    Net,
     assert_close,
     const,
     function,
@@ -21,6 +22,7 @@ from ir import (
     returning,
     run_stock,
     subexpressions,
+    var,
     well_formed,
 )
 from rewriting import applied, evaluate
@@ -66,6 +68,7 @@ def test_the_log_stays_with_the_module():
     assert relayx.rewrites(quotients()) == []
     assert relayx.rewrites(Rewrite(by_reciprocal)(result)) == log
     assert relayx.rewrites(tvm.ir.load_json(compat.to_json(result))) == log
+    assert relayx.rewrites(relayx.isolate(result, "main")) == []
     assert relayx.rewrites(relayx.compile(result).module)[:2] == log
 
 
@@ -196,6 +199,34 @@ def test_a_value_that_comes_to_be_read_in_a_later_block_is_exported():
     twice = relayx.rule("negative", where=lambda node: node.inputs[0].op == "negative")
     result = applied(Rewrite(twice(lambda node, build: node.inputs[0].inputs[0])), builder.get())
     assert_close(run_stock(result, X), np.exp(X))
+
+
+@relax_only
+@pytest.mark.parametrize("call", ["call_inplace_packed", "call_packed"])
+def test_a_module_that_writes_in_place_is_left_alone(call):
+    @tvm.register_global_func("test.accumulate", override=True)
+    def accumulate(total, term):
+        return total.copyfrom(total.numpy() + term.numpy())
+
+    def build(net, x):
+        def added(total):
+            if call == "call_packed":
+                return net.emit(ir.Call(ir.ExternFunc("test.accumulate"), [total, x], None, [x.ty]))
+            return net.call_inplace_packed("test.accumulate", total, x, inplace_indices=[0], ty_args=x.ty)
+
+        first, second = net.abs(x), net.abs(x)
+        return net.subtract(added(first), second), net.sin(added(net.zeros(X.shape, "float32")))
+
+    x = var("x", X.shape)
+    net = Net()
+    main = ir.Function([x], net.body(build, net, x), is_pure=call != "call_packed")
+    mod = tvm.IRModule({"main": main.with_attr("global_symbol", "main")})
+    for transform in (Simplify(), FoldScale(), SimplifyShapes(), Rewrite(by_reciprocal)):
+        assert compat.structural_equal(transform(mod)["main"], mod["main"])
+        assert "overwrite a tensor in place" in relayx.rewrites(transform(mod))[0].reason
+    model = relayx.compile(mod)
+    for _ in range(2):
+        assert_close(model(X), [X, np.sin(X)])
 
 
 def test_depth_is_no_limit():

@@ -192,9 +192,10 @@ def test_extents_that_relay_cannot_name_keep_their_chain():
 
 
 @relay_only
-def test_an_axis_that_may_broadcast_at_run_time_is_not_merged():
+@pytest.mark.parametrize("shape", [(-1, 4), (5, 8)])
+def test_an_axis_that_may_broadcast_at_run_time_is_neither_merged_nor_fixed(shape):
     def build(net, x, y):
-        return net.reshape(net.add(net.reshape(x, (-1, 2, 4)), net.reshape(y, (-1, 2, 4))), (-1, 4))
+        return net.reshape(net.add(net.reshape(x, (-1, 2, 4)), net.reshape(y, (-1, 2, 4))), shape)
 
     result = simplified(module(build, x=(ir.Any(), 4), y=(ir.Any(), 4)))
     assert any("may broadcast along a dynamic axis" in reason for reason in reasons(result, fired=False))

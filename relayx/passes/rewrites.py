@@ -4,7 +4,7 @@ import difflib
 import json
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import astuple, replace
 from typing import Any
 
@@ -17,7 +17,7 @@ from relayx.dialects.rewriting import Rewriter
 from relayx.errors import Error
 from relayx.graph import marks, vocabulary
 from relayx.graph.edits import Edits, Rewrite
-from relayx.graph.view import Graph
+from relayx.graph.view import Graph, Node
 from relayx.partition.planning import open_graphs
 from relayx.passes.partitioning import is_grouped
 from relayx.rules.contract import Rule
@@ -37,6 +37,8 @@ def edit(mod: Any, steps: Sequence[Step]) -> Any:
     """A function is read once and written once, however many steps there are."""
     dialect = dialects.of(mod)
     mod, graphs = dialect.read_typed(mod, Graph.walk)
+    if refusals := _writes_in_place(graphs):
+        return _logged(mod, refusals)
     builder, functions = dialect.builder(), {}
     entries: list[Rewrite] = []
     for name, graph in graphs.items():
@@ -53,6 +55,26 @@ def edit(mod: Any, steps: Sequence[Step]) -> Any:
             captured = {old: new for draft in drafts for old, new in draft.captured().items()}
             functions[name] = Rewriter(builder, Edits(replaced=captured)).function(mod[name], graph)
     return _logged(dialect.typed(modules.updated(mod, functions)) if functions else mod, entries)
+
+
+def _writes_in_place(graphs: Mapping[str, Graph]) -> list[Rewrite]:
+    """Views and callees can alias any tensor, so one such call makes it matter everywhere which values share memory."""
+    reason = "it may overwrite a tensor in place, so nothing in the module is rewritten"
+    return [
+        Rewrite(name, "every rule", node.op, (node.source,) if node.source else (), False, reason)
+        for name, graph in graphs.items()
+        for node in graph.walk()
+        if _may_overwrite(node, graphs)
+    ]
+
+
+def _may_overwrite(node: Node, graphs: Mapping[str, Graph]) -> bool:
+    """An in-place call, an impure packed function or a bare kernel can write to its arguments."""
+    if node.op != "call":
+        return node.has_effect and node.op.startswith(("call_", "vm.call_"))
+    callee, *arguments = node.operands
+    is_foreign = callee.op == "literal" or (callee.op == "global" and callee.attrs["name"] not in graphs)
+    return node.has_effect and is_foreign and any(item.op != "literal" for item in arguments)
 
 
 def rewrites(mod: Any) -> list[Rewrite]:

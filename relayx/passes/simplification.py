@@ -31,7 +31,8 @@ def _elements(node: Node) -> int:
 
 
 def _is_worth_storing(node: Node, inputs: list[Node]) -> bool:
-    return node.type.is_static and _elements(node) <= max(sum(map(_elements, inputs)), _MOST_NEW_ELEMENTS)
+    is_storable = node.type.is_static and all(kind.dtype in constants.DTYPES for kind in node.type.tensors())
+    return is_storable and _elements(node) <= max(sum(map(_elements, inputs)), _MOST_NEW_ELEMENTS)
 
 
 def fold_constants(draft: Draft, log: Log) -> None:
@@ -76,17 +77,26 @@ def merge_repeats(draft: Draft, log: Log) -> None:
     seen: dict[Any, list[Node]] = {}
     for node in draft.settled():
         if (node.is_op or node.op in ("tuple", "tuple_item")) and not node.has_effect:
-            alike = seen.setdefault((node.native_op or node.op, node.block, *map(identity, node.operands)), [])
+            key = node.native_op or node.op, node.block, _attributes(node), *map(identity, node.operands)
+            alike = seen.setdefault(key, [])
             if first := next((other for other in alike if _is_same_call(other, node)), None):
                 draft.replace({node: first})
             else:
                 alike.append(node)
 
 
+def _attributes(node: Node) -> Any:
+    """A hash tells apart floats within 1e-9 of each other, which TVM's comparison takes for equal."""
+    if not node.is_op:
+        return node.attrs.get("index")
+    attrs = node.native.expr.attrs
+    return None if attrs is None else compat.structural_hash(attrs)
+
+
 def _is_same_call(first: Node, second: Node) -> bool:
     """Given that the op and the inputs are the same."""
     if not first.is_op:
-        return first.attrs == second.attrs
+        return True
     pairs = [
         (a.native.expr, b.native.expr)
         for a, b in zip(first.operands, second.operands, strict=True)

@@ -10,7 +10,8 @@ from relayx.rules.axes import RESHAPES, broadcast_shape
 from relayx.rules.slices import part_of
 
 FLOATS = ("float16", "float32", "float64")
-_DTYPES = (*FLOATS, "bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))
+#: Those that NumPy has.
+DTYPES = (*FLOATS, "bool", *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)))
 _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "subtract": np.subtract,
@@ -57,7 +58,7 @@ def _sources(node: Node) -> list[Node] | None:
     """What a node is computed from, if NumPy can compute it."""
     if not (node.is_constant or node.is_op or node.op == "tuple_item"):
         return None
-    if node.dtype not in _DTYPES or not node.type.is_static or 0 in node.shape:
+    if node.dtype not in DTYPES or not node.type.is_static or 0 in node.shape:
         return None
     if node.is_constant or node.op == "transpose":
         return node.inputs

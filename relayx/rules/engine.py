@@ -93,8 +93,6 @@ class Engine:
             return
         payer = self._payer.get(node, node)
         answer = self._answer(rule, node, payer)
-        if isinstance(answer, Change) and any(map(_is_overwritten, answer.replaced)):
-            answer = "its result is overwritten in place"
         if isinstance(answer, str):
             self._log.refused(rule, node, answer)
             return
@@ -125,11 +123,6 @@ class Engine:
             is_same = old.dtype == new.dtype and all(wanted in (None, found) for wanted, found in pairs)
         if not is_same:
             raise Error(f"it returned {_described(new.type)} for {_described(old.type)}; keep the shape and dtype")
-
-
-def _is_overwritten(node: Node) -> bool:
-    readers = [reader for user in node.users for reader in (user.users if user.op == "tuple" else [user])]
-    return any(reader.has_effect and "inplace" in reader.op for reader in readers)
 
 
 def _names(op: str, names: set[str]) -> bool:

@@ -37,13 +37,15 @@ def compact(factor: np.ndarray) -> np.ndarray:
     return factor
 
 
-def scaled(array: np.ndarray, factor: np.ndarray, may_grow: bool) -> np.ndarray | str:
+def scaled(array: np.ndarray, factor: np.ndarray, reader: Node) -> np.ndarray | str:
     """The product, rounded once. It must keep clear of the ends of the dtype's range, as sums of it are to come."""
     shape = np.broadcast_shapes(array.shape, factor.shape)
-    if np.prod(shape) > max(array.size, _MOST_NEW_ELEMENTS * may_grow):
+    if np.prod(shape) > max(array.size, _MOST_NEW_ELEMENTS * (reader.op in BROADCASTING)):
         return f"a constant of shape {array.shape} would have to grow to {shape}"
     limits, size = np.finfo(array.dtype), np.abs(factor)
     axes = tuple(axis for axis, extent in enumerate(factor.shape) if extent == 1)
+    if reader.op in ("multiply", "divide"):  # No sum hides a small element here, so each one counts.
+        axes = ()
     peak = np.abs(array).max(axes, keepdims=True)
     if not np.isfinite(peak).all():
         peak = np.abs(array).max(axes, keepdims=True, where=np.isfinite(array), initial=0)
@@ -69,6 +71,8 @@ def through(node: Node, factor: np.ndarray) -> Ways:
     if any(item.dtype != node.dtype or item.type.shape is None for item in node.inputs):
         return f"the inputs of {place} have another dtype than its result, or no known rank"
     if node.op in ("add", "subtract"):
+        if not any(map(constants.is_known, node.inputs)) and not is_moderate(np.maximum(np.abs(factor), 1), node.dtype):
+            return f"the terms of {place} could overflow {node.dtype} before they cancel"
         return [[Goal(node, 0, factor), Goal(node, 1, factor)]]
     goals = [goal for goal in _sides(node, factor) if goal is not None]
     weights = [goal for goal in goals if constants.is_known(node.inputs[goal.position])]
@@ -137,7 +141,7 @@ def _filters(node: Node, factor: np.ndarray) -> Goal | None:
         table = np.repeat(factor.reshape(groups, outputs), inputs // groups, 0).T
     elif outputs == factor.size:
         table = factor.reshape(outputs, 1)
-    elif outputs == groups and outputs * inputs == factor.size and kernel == "HWOI":
+    elif outputs == groups and outputs * inputs == factor.size and kernel in ("HWOI", "OIHW"):
         table = factor.reshape(outputs, inputs)  # Relay's depthwise weights: (channels, multiplier)
     else:
         return None

@@ -42,7 +42,7 @@ def fold_scale(node: Node, build: Build) -> Change | str:
         return "the factor is not finite"
     if np.all(factor == 1):
         return Change({node: value}, "the factor was one", [node])
-    if rounding := _rounding_after(node):
+    if rounding := _rounding_after([node]):
         return f"folding could change how {named(rounding)} rounds the result to integers"
     scaling = Scaling(build)
     if reason := scaling.absorb(Goal(node, position, factor)):
@@ -65,6 +65,10 @@ def fold_batch_norm(node: Node, build: Build) -> Change | str:
         return "its statistics are read too"
     if value.dtype not in constants.FLOATS or not value.shape:
         return "its input is not a float tensor of known rank"
+    if constants.is_known(value):
+        return "its input is a constant"
+    if rounding := _rounding_after(node.users):
+        return f"folding could change how {named(rounding)} rounds the result to integers"
     shape = [-1 if axis == node.attrs["axis"] % len(value.shape) else 1 for axis in range(len(value.shape))]
     gamma, beta, mean, variance = (constants.value(item).astype("float64").reshape(shape) for item in statistics)
     with np.errstate(all="ignore"):
@@ -87,9 +91,9 @@ def _change(node: Node, replaced: dict[Node, Node], scaling: Scaling, subject: s
     return Change(replaced | takers, reason, [node, *ordered])
 
 
-def _rounding_after(node: Node) -> Node | None:
+def _rounding_after(values: list[Node]) -> Node | None:
     """A value that lies just on a step could fall to the other side if it were computed in another order."""
-    queue = deque(node.users[:_MOST_NODES_TO_ROUNDING])
+    queue = deque(user for value in values for user in value.users[:_MOST_NODES_TO_ROUNDING])
     for _ in range(_MOST_NODES_TO_ROUNDING):
         if not queue:
             break
@@ -113,7 +117,8 @@ def _next_product(node: Node, factor: np.ndarray, build: Build) -> Goal | None:
         if isinstance(moved, str) or not is_plain:
             return None
         if reader.op in ("matmul", *factors.CONVOLUTIONS) and factors.is_moderate(factor, node.dtype):
-            return None if _rounding_after(reader) else factors.to_other_side(reader, reader.inputs.index(value), moved)
+            position = reader.inputs.index(value)
+            return None if _rounding_after([reader]) else factors.to_other_side(reader, position, moved)
         if reader.op != "transpose":
             return None
         value, start, factor = reader, reader, moved.transpose(reader.attrs["axes"])

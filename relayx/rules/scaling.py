@@ -83,7 +83,7 @@ class Scaling:
         if constants.is_known(value):
             versions = self._versions[reader, position]
             array = versions[-1] if versions else constants.value(value).reshape(_operand_shape(reader, position))
-            scaled = factors.scaled(array, factor, may_grow=reader.op in factors.BROADCASTING)
+            scaled = factors.scaled(array, factor, reader)
             if isinstance(scaled, str):
                 return scaled
             versions.append(scaled)
@@ -120,7 +120,7 @@ class Scaling:
             moved = across_views(factor, node, chain[-1].inputs[0], self._build)
             return moved if isinstance(moved, str) else [[Goal(chain[-1], 0, moved)]]
         if part := part_of(node):
-            return _into_whole(node, part, factor)
+            return _into_whole(node, part, factor, self._build)
         return factors.through(node, factor)
 
 
@@ -161,13 +161,17 @@ def _own_shape(reader: Node, position: int, factor: np.ndarray) -> tuple[int, ..
     return factor.shape[factor.ndim - len(reader.inputs[position].shape) :]
 
 
-def _into_whole(node: Node, part: Part, factor: np.ndarray) -> Ways:
+def _into_whole(node: Node, part: Part, factor: np.ndarray, build: Build) -> Ways:
     """The factor covers the part that is read, and is one elsewhere. No other reader may see that part."""
     whole = part.whole
-    pieces = [piece for user in _readers(whole) for piece in (user.users if user.op == "split" else [user])]
+    others = []
+    for piece in (piece for user in _readers(whole) for piece in (user.users if user.op == "split" else [user])):
+        if not build.may_cross(piece, "scale a part", _MOST_CROSSINGS):
+            return f"{_MOST_CROSSINGS} factors have been tried on parts of {named(whole)} already"
+        if piece is not node:
+            others.append(piece)
     is_returned = whole.is_output or any(user.op == "split" and user.is_output for user in whole.users)
-    others = [part_of(piece) for piece in pieces if piece is not node]
-    if is_returned or not all(other and other.whole is whole and part.avoids(other) for other in others):
+    if is_returned or not all(other and other.whole is whole and part.avoids(other) for other in map(part_of, others)):
         return f"{named(whole)} has another reader, whose value would change"
     factor = factor if part.dropped is None else np.expand_dims(factor, part.dropped)
     if any(indices is None and factor.shape[axis] != 1 for axis, indices in part.ranges.items()):

@@ -85,6 +85,8 @@ def move_across_elementwise(node: Node, build: Build) -> Change | str:
     The elementwise ops around the input are computed in the shape of the result. That puts the move on each of
     their inputs, and its inverse on each of their results, where `collapse_chain` finds them.
     """
+    if node.block != node.inputs[0].block and not node.type.is_static:
+        return "its dynamic extents may not be defined yet where the elementwise ops before it are"
     region = elementwise.region_around(node.inputs[0], build)
     if region is None:
         return "other moves have been tried on these elementwise ops already"
@@ -120,9 +122,10 @@ def move_across_elementwise(node: Node, build: Build) -> Change | str:
 
 
 def _keeps_dynamic_axes(move: Move) -> bool:
-    """Whether each extent that may turn out to be one stays an axis of its own."""
+    """Whether each extent that may turn out to be one stays an axis of its own, and as long as it was."""
     return move.axes is not None or all(
-        len(ours) == len(theirs) == 1 or all(move.before[axis].is_named for axis in ours)
+        (len(ours) == 1 and [move.before[ours[0]]] == [move.after[axis] for axis in theirs])
+        or all(move.before[axis].is_named for axis in ours)
         for ours, theirs in groups(move.before, move.after)
     )
 

@@ -3,8 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from itertools import accumulate
+from weakref import WeakKeyDictionary
 
 from relayx.graph.view import Node
+
+#: Where the pieces of each split start. Without it, asking about every piece would take quadratic time.
+_STARTS: WeakKeyDictionary[Node, list[int]] = WeakKeyDictionary()
 
 
 @dataclass(frozen=True)
@@ -41,11 +46,12 @@ def _piece(split: Node, index: int) -> Part | None:
     if not shape:
         return None
     axis = split.attrs["axis"] % len(shape)
-    lengths = [(kind.shape or shape)[axis] for kind in split.type.tensors()]
-    if not all(isinstance(length, int) for length in lengths) or sum(lengths) != shape[axis]:
-        return Part(split, {axis: None})
-    start = sum(lengths[:index])
-    return Part(split, {axis: range(start, start + lengths[index])})
+    if split not in _STARTS:
+        lengths = [(kind.shape or shape)[axis] for kind in split.type.tensors()]
+        is_exact = all(isinstance(length, int) for length in lengths) and sum(lengths) == shape[axis]
+        _STARTS[split] = list(accumulate(lengths, initial=0)) if is_exact else []
+    starts = _STARTS[split]
+    return Part(split, {axis: range(starts[index], starts[index + 1]) if starts else None})
 
 
 def _slice(node: Node) -> Part | None:
