@@ -150,6 +150,26 @@ def test_simplify_stores_no_constant_of_a_dtype_that_numpy_lacks():
     assert compat.structural_equal(transform.Simplify()(mod)["main"], mod["main"])
 
 
+def test_simplify_does_not_divide_integers_by_zero_in_a_branch_that_is_not_taken():
+    def build(net, x, flag):
+        def quotient(*divisors):
+            return net.add(x, net.divide(const([6, 8], "int32"), const(divisors, "int32")))
+
+        return net.branch(flag, lambda: quotient(2, 4), lambda: quotient(0, 1))
+
+    result = transform.Simplify()(module(build, dataflow=False, x=((2,), "int32"), flag=((), "bool")))
+    assert op_calls(result["main"]).count("divide") == 1
+    if not RELAY:  # Relay's own build folds the other division, and dies of it.
+        assert_close(run_stock(result, np.int32([1, 1]), True), np.int32([4, 3]))
+
+
+def test_simplify_goes_on_if_tvm_cannot_build_a_constant():
+    def build(net, x):
+        return net.add(net.transpose(net.transpose(x)), net.divide(const(1, "float16"), const(0, "float16")))
+
+    assert op_calls(transform.Simplify()(module(build, x=((2, 3), "float16")))["main"]) in (["add"], ["divide", "add"])
+
+
 def test_simplify_tells_zeros_of_either_sign_apart():
     mod = module(lambda net, x: (net.divide(x, const(0.0)), net.divide(x, const(-0.0))), x=(1,))
     assert np.ravel(relayx.compile(mod)(np.ones(1, "float32"))).tolist() == [np.inf, -np.inf]

@@ -226,6 +226,18 @@ def test_layout_changes_cancel_around_residuals():
     assert count(simplified(module(build, x=(1, 2, 3, 4))), SHAPE_OPS) == 2
 
 
+def test_a_move_across_many_branches_is_not_taken_for_a_loop():
+    def build(net, x):
+        y = net.relu(x)
+        turned = [net.reshape(net.transpose(net.add(y, const(float(i)))), (6,)) for i in range(40)]
+        return [net.reshape(net.add(item, const(random(6))), (3, 2)) for item in turned]
+
+    mod, x = module(build, x=(2, 3)), random(2, 3)
+    result = simplified(mod)
+    assert count(result, SHAPE_OPS) == 1
+    assert_same(evaluate(result, x), evaluate(mod, x))
+
+
 def test_a_move_that_cancels_nothing_is_not_made():
     def build(net, x, y):
         return net.reshape(net.add(net.reshape(x, (2, 6), layer="in"), y), (3, 4), layer="out")

@@ -3,6 +3,8 @@
 import math
 from typing import Any
 
+import numpy as np
+
 from relayx import compat, dialects, targets, threads
 from relayx.dialects.ordering import through_tuples
 from relayx.dialects.rewriting import Rewriter
@@ -17,6 +19,7 @@ _NEVER_FOLDED = tuple(
     """annotation. qnn. memory. vm. call_ invoke_ make_ builtin. dist. ccl. grad.
     on_device device_copy hint_on_device to_vdevice dequantize debug""".split()
 )
+_DIVISIONS = ("divide", "floor_divide", "trunc_divide", "mod", "floor_mod", "trunc_mod")
 #: A result is not stored if it has more elements than its operands and than this.
 _MOST_NEW_ELEMENTS = 1 << 12
 
@@ -35,6 +38,13 @@ def _is_worth_storing(node: Node, inputs: list[Node]) -> bool:
     return is_storable and _elements(node) <= max(sum(map(_elements, inputs)), _MOST_NEW_ELEMENTS)
 
 
+def _may_trap(node: Node) -> bool:
+    """An integer division by 0, or of the least integer by -1, ends the process. Its branch may never be taken."""
+    if node.op not in _DIVISIONS or node.dtype in constants.FLOATS:
+        return False
+    return not node.inputs[1].is_constant or bool(np.isin(node.inputs[1].value, (0, -1)).any())
+
+
 def fold_constants(draft: Draft, log: Log) -> None:
     """What NumPy computes just as TVM would is folded there. The rest is built and run once, as one function."""
     known: dict[Node, None] = {}
@@ -44,7 +54,7 @@ def fold_constants(draft: Draft, log: Log) -> None:
         if not is_plain or node.has_effect or not all(item.is_constant or item in known for item in inputs):
             continue
         literals = [item for item in through_tuples(node.operands) if item.op == "literal"]
-        if not _is_worth_storing(node, inputs) or any(map(draft.maker.is_symbolic, literals)):
+        if not _is_worth_storing(node, inputs) or any(map(draft.maker.is_symbolic, literals)) or _may_trap(node):
             continue
         if constants.is_known(node):
             draft.replace({node: draft.maker.constant(constants.value(node), node)})
@@ -61,7 +71,10 @@ def _fold_by_building(draft: Draft, nodes: list[Node]) -> None:
     if results:
         dialect, target = dialects.installed(), targets.resolve()
         mod = dialect.as_module(Rewriter(dialect.builder(), Edits()).excerpt({}, nodes, results))
-        executable = dialect.link(dialect.dispatch(dialect.typed(mod), {}, {}, target), target)
+        try:
+            executable = dialect.link(dialect.dispatch(dialect.typed(mod), {}, {}, target), target)
+        except Exception:  # A back end may yet take the op that TVM cannot build. If none does, Dispatch says so.
+            return
         tensors = zip(results, threads.run(lambda: executable.run([])), strict=True)
         draft.replace({node: draft.maker.constant(tensor.numpy(), node) for node, tensor in tensors})
 

@@ -101,7 +101,8 @@ class Engine:
         stir = self._draft.replace(answer.replaced)
         self._log.fired(rule, node, answer)
         self._paid[payer] += 1
-        self._payer.update(dict.fromkeys(stir.added, payer))
+        payers = {old.index: self._payer.get(old, old) for old in answer.replaced}
+        self._payer.update({new: payers[new.index] for new in stir.added})
         self._enqueue([*stir.added, *stir.affected])
 
     def _answer(self, rule: Rule, node: Node, payer: Node) -> Change | str:
