@@ -32,6 +32,7 @@ benchmark: $(TVM:%=.venvs/%/benchmark.installed)
 	$(TOOLS)/python -m benchmarks.scaling $(PYTHONS) --rounds 5
 	$(TOOLS)/python -m benchmarks.cell $(PYTHONS)
 	set -e; for tvm in $(TVM); do .venvs/$$tvm/bin/python -m benchmarks.partitioning; done
+	set -e; for tvm in $(TVM); do .venvs/$$tvm/bin/python -m benchmarks.loading; done
 
 clean:
 	rm -rf .venvs build dist

@@ -1,6 +1,6 @@
 """Apply edits to a function, through a dialect's builder.
 
-Nested graphs are written by generators that yield their sub-tasks to `_run`, so neither the length of
+Nested graphs are written by generators that yield their sub-tasks to `tasks.run`, so neither the length of
 a graph nor the depth of its nesting uses Python's stack.
 """
 
@@ -14,7 +14,7 @@ from tvm.ir import TupleType
 
 from relayx.dialects.base import Body, Builder
 from relayx.dialects.ordering import Outline, schedule, through_tuples
-from relayx.graph import marks
+from relayx.graph import marks, tasks
 from relayx.graph.edits import Edits, Group
 from relayx.graph.view import FREE, Graph, Node
 
@@ -53,7 +53,7 @@ class Rewriter:
         self._exported = {other for node, other in pairs if isinstance(other, Node) and node.native.exported}
 
     def function(self, function: Any, graph: Graph, more_params: Sequence[Any] = ()) -> Any:
-        return self.builder.rebuild(function, [*function.params, *more_params], _run(self._graph(graph, {})))
+        return self.builder.rebuild(function, [*function.params, *more_params], tasks.run(self._graph(graph, {})))
 
     def excerpt(self, inputs: Mapping[Node, str], nodes: Sequence[Node], outputs: Sequence[Node]) -> Any:
         """A function of its own that computes `outputs` from the named `inputs`, by way of `nodes`."""
@@ -61,7 +61,7 @@ class Rewriter:
         for node, name in inputs.items():
             frame.values[node] = self.builder.parameter(name, self.builder.native_type(node))
         params = list(frame.values.values())
-        _run(self._steps(nodes, [], list(outputs), frame))
+        tasks.run(self._steps(nodes, [], list(outputs), frame))
         results = [self._value(node, frame) for node in outputs]
         body = frame.body.finish(results[0] if len(results) == 1 else self.builder.tuple(results))
         return self.builder.function(params, body, {})
@@ -228,15 +228,3 @@ class Rewriter:
 
 def _leaf_types(kind: Any) -> list[Any]:
     return [leaf for inner in kind.fields for leaf in _leaf_types(inner)] if isinstance(kind, TupleType) else [kind]
-
-
-def _run(task: _Task) -> Any:
-    stack, result = [task], None
-    while stack:
-        try:
-            stack.append(stack[-1].send(result))
-            result = None
-        except StopIteration as done:
-            stack.pop()
-            result = done.value
-    return result

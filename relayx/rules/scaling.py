@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from relayx.graph import tasks
 from relayx.graph.extents import filled
 from relayx.graph.view import Node
 from relayx.rules import constants, factors
@@ -41,15 +42,7 @@ class Scaling:
 
     def absorb(self, goal: Goal) -> str | None:
         """Multiply one input of a node by a factor. Returns the reason if that cannot be done."""
-        stack, answer = [self._absorb(goal)], None
-        while stack:
-            try:
-                stack.append(stack[-1].send(answer))
-                answer = None
-            except StopIteration as done:
-                stack.pop()
-                answer = done.value
-        return answer
+        return tasks.run(self._absorb(goal))
 
     def shift(self, node: Node, amounts: np.ndarray) -> bool:
         """Add to the result of a node as well, if it adds a bias that has just been scaled."""
