@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from eager import Function, check, random, refusal
+from eager import Function, check, ops, random, refusal
 from torch import nn
 from torch.export import export
 
@@ -80,6 +80,46 @@ def test_a_cache_is_no_state():
         return result
 
     check(Holder(step), random(2))
+
+
+class Tapping(nn.Module):
+    def __init__(self, make_hook):
+        super().__init__()
+        self.body, self.taps = nn.Tanh(), {}
+        self.body.register_forward_hook(make_hook(self))
+
+    def tap(self, layer, given, result):
+        self.taps["body"] = result
+
+    def forward(self, x):
+        self.body(x)
+        return self.taps["body"] + x
+
+
+def test_hooks_that_store_features_act_on_the_copy():
+    def closure(own):
+        return lambda layer, given, result: own.taps.update(body=result)
+
+    model = nn.Sequential(Tapping(lambda own: own.tap), Tapping(closure))
+    model(random(2, seed=1))  # leaves stale features
+    check(model, random(2))
+
+
+def test_a_hook_that_reaches_the_original_is_undone_and_refused():
+    model = Tapping(lambda own: lambda *args, own=own: own.tap(*args))
+    model(random(2))
+    stale = model.taps["body"]
+    assert "changed from outside" in refusal(model, {"x": (2,)})
+    assert model.taps["body"] is stale
+
+
+def test_a_dict_of_settings_keeps_its_class():
+    class Settings(dict):
+        __getattr__ = dict.__getitem__
+
+    model = Holder(lambda own, x: x * own.settings.gain)
+    model.settings = Settings(gain=3)
+    assert [op for op, _ in ops(relayx.load(model, random(2)))] == ["multiply"]
 
 
 def test_a_lazy_layer_is_refused():

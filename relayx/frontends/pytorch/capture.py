@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
@@ -14,12 +13,9 @@ from torch.utils import _pytree as pytree
 from relayx.errors import Error, summary
 from relayx.frontends.inputs import Input, Inputs
 from relayx.frontends.pytorch import arguments, state
-from relayx.frontends.pytorch.modes import check_mode
+from relayx.frontends.pytorch.copies import Copy
 from relayx.frontends.pytorch.program import ROOT, Program, declare, user_inputs
 from relayx.frontends.pytorch.scripted import Scripted
-
-DEEPEST = 100  # modules inside one another; the tracer spends several of Python's 1,000 frames on each
-_REGISTERS = ("_parameters", "_buffers")  # the tracer stands in for these tensors, but computes on any others
 
 
 class _Flat(nn.Module):
@@ -48,7 +44,11 @@ class _Flat(nn.Module):
 
 
 def capture(source: nn.Module | torch.jit.ScriptFunction, inputs: Inputs) -> Program:
-    root = _copy(source, "", {})
+    with (copy := Copy(source)).guarding_original():
+        return _capture(source, copy.root, inputs)
+
+
+def _capture(source: nn.Module | torch.jit.ScriptFunction, root: nn.Module, inputs: Inputs) -> Program:
     signature = root.signature if isinstance(root, Scripted) else inspect.signature(root.forward)
     bound = arguments.bind(signature, inputs, root.traced_inputs() if isinstance(root, Scripted) else {})
     given = [leaf for leaf in pytree.tree_leaves(bound) if isinstance(leaf, Input)]
@@ -56,7 +56,7 @@ def capture(source: nn.Module | torch.jit.ScriptFunction, inputs: Inputs) -> Pro
     usual = next((str(w.dtype).removeprefix("torch.") for w in weights if w.is_floating_point()), "float32")
 
     def fresh() -> _Flat:
-        return _Flat(_copy(source, "", {}), signature, bound)
+        return _Flat(Copy(source).root, signature, bound)
 
     try:
         program = _export(fresh, [replace(x, dtype=x.dtype or usual) for x in given])
@@ -97,54 +97,6 @@ def _export(fresh: Callable[[], _Flat], inputs: list[Input]) -> Program:
     names = model.assigned()
     check = (lambda: state.check_repeats(fresh(), inputs, names)) if names else None
     return Program(exported, declared, model.output_names(), check_repeats=check)
-
-
-def _copy(source: Any, path: str, done: dict[int, nn.Module], depth: int = 0) -> nn.Module:
-    """Modules and their containers are copied, and weights shared. TorchScript gives way to its replay."""
-    if id(source) in done:
-        return done[id(source)]
-    if depth > DEEPEST:
-        raise Error(f"the model's modules nest over {DEEPEST} deep: flatten it")
-    if isinstance(source, torch._dynamo.OptimizedModule):
-        return _copy(source._orig_mod, path, done, depth)
-    if isinstance(source, torch.jit.ScriptModule | torch.jit.ScriptFunction):
-        for name, module in source.named_modules(prefix=path) if isinstance(source, nn.Module) else ():
-            check_mode(module, name)
-        return Scripted(source, path)
-    if isinstance(source, torch.fx.GraphModule) and "eval" in vars(source):
-        return source  # an exported program's: it has no mode, and its code only runs ops
-    check_mode(source, path)
-    if type(source).__module__.startswith(("torch.ao.nn.quantized.", "torch.ao.nn.intrinsic.quantized.")):
-        raise Error(f"layer {path!r} is quantised, which is not supported: pass the float model, or export it to ONNX")
-    copy = done[id(source)] = object.__new__(type(source))
-    vars(copy).update({k: v.copy() if k in _REGISTERS else _private(v) for k, v in vars(source).items()})
-    vars(copy).pop("_compiled_call_impl", None)
-    for tensors in (copy._parameters, copy._buffers):
-        for name, tensor in tensors.items():
-            if nn.parameter.is_lazy(tensor):
-                raise Error(f"{f'{path}.{name}'.lstrip('.')!r} is lazy and has no values yet: call the model once")
-            if tensor is not None and tensor.is_meta:
-                raise Error(
-                    f"{f'{path}.{name}'.lstrip('.')!r} is on the meta device and has no values: load them first"
-                )
-            if tensor is not None and (tensor.is_inference() or not tensor.is_cpu):
-                moved = tensor.detach().to("cpu", copy=True)
-                tensors[name] = nn.Parameter(moved, tensor.requires_grad) if tensors is copy._parameters else moved
-    for name, child in source._modules.items():
-        if child is not None:
-            copy._modules[name] = _copy(child, f"{path}.{name}".lstrip("."), done, depth + 1)
-    return copy
-
-
-def _private(value: Any) -> Any:
-    """An attribute that `forward` may change without touching the original."""
-    if isinstance(value, torch.Tensor) and not isinstance(value, nn.Parameter):
-        return deepcopy(value.detach())
-    if type(value) in (list, tuple):
-        return type(value)(map(_private, value))
-    if type(value) is dict:
-        return {key: _private(item) for key, item in value.items()}
-    return value.copy() if isinstance(value, dict | list | set) else value
 
 
 def _tensors(result: Any) -> Iterator[torch.Tensor]:
