@@ -51,7 +51,7 @@ def find_shortcut(mod: Any) -> Shortcut | None:
     is_permutation = (
         sorted(order) == list(range(len(call.type.tensors()))) == list(range(len(graph.result.type.tensors())))
     )
-    if marks.UNALIGNED not in attrs or not is_permutation or not all(node in graph.inputs for node in operands):
+    if marks.ANY_ARRAYS not in attrs or not is_permutation or not all(node in graph.inputs for node in operands):
         return None
     outputs = [len(graph.inputs) + order.index(index) for index in range(len(order))]
     return Shortcut(symbol_of(attrs[marks.NAME]), [*map(graph.inputs.index, operands), *outputs])

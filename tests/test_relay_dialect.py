@@ -121,3 +121,16 @@ def test_building_host_ops_logs_no_advice_to_tune(caplog):
     x, w = ir.var("x", shape=(1, 3, 3, 2)), ir.const(random(1, 1, 2, 2))
     relayx.compile(tvm.IRModule.from_expr(ir.nn.conv2d(x, w, data_layout="NHWC", kernel_layout="HWIO")), backends=[])
     assert caplog.records == []
+
+
+@pytest.mark.filterwarnings("ignore:.*the shape is dynamic")
+def test_dynamic_products_and_reshapes_are_right_or_an_error():
+    x, y = (ir.var(name, shape=(ir.Any(), ir.Any())) for name in "xy")
+    z = ir.var("z", shape=(ir.Any(), 3))
+    outputs = ir.Tuple([ir.nn.dense(z, z), ir.nn.matmul(x, y), -ir.reshape(z, (2, -1))])
+    model = relayx.compile(tvm.IRModule({"main": ir.Function([x, y, z], outputs)}))
+    a, b, c = random(2, 5), random(5, 7), random(4, 3)
+    assert_close(model(a, b, c), [c @ c.T, a @ b, -c.reshape(2, 6)])
+    for arrays in ((a, b[:4], c), (a, b, c[:3])):
+        with pytest.raises(relayx.Error, match="do not fit"):
+            model(*arrays)

@@ -32,10 +32,12 @@ class Kernel:
     calls_python: bool = False
 
     @property
-    def takes_unaligned(self) -> bool:
-        """By default TVM compiles for data that is aligned to 64 bytes."""
+    def takes_any_arrays(self) -> bool:
+        """Whether it needs nothing but arrays, wherever they lie. By default TVM counts on 64-byte alignment."""
         buffers = compat.parameter_buffers(self.module[self.symbol])
-        return all(item.data_alignment * 8 <= max(compat.DataType(str(item.dtype)).bits, 8) for item in buffers)
+        return not self.variables and all(
+            item.data_alignment * 8 <= max(compat.DataType(str(item.dtype)).bits, 8) for item in buffers
+        )
 
 
 def symbol_of(region: str) -> str:

@@ -53,7 +53,7 @@ def load(source: Any, inputs: Inputs = None) -> tvm.IRModule:
     if not isinstance(source, tvm.IRModule):
         raise Error(
             f"cannot load a {type(source).__name__}: pass the path of a model's file, an onnx.ModelProto, "
-            "a PyTorch module or an IRModule"
+            "a PyTorch module (a plain function goes through torch.jit.trace first) or an IRModule"
         )
     return source if inputs is None else specialise(source, inputs)
 

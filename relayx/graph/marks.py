@@ -20,8 +20,8 @@ NAME = "relayx.name"
 C_SOURCE = "relayx.c_source"
 #: On a dispatched function whose kernel calls back into this Python process.
 PYTHON = "relayx.python"
-#: On a dispatched function whose kernel takes data wherever NumPy has put it.
-UNALIGNED = "relayx.unaligned"
+#: On a dispatched function whose kernel takes only arrays, wherever NumPy has put them.
+ANY_ARRAYS = "relayx.any_arrays"
 #: On a module: why each node stayed on the host, as JSON.
 REFUSALS = "relayx.refusals"
 #: On a module: the firings and refusals of rules, as JSON in a tensor of bytes, which printing leaves out.

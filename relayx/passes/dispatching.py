@@ -89,7 +89,7 @@ def _marks(region: Region, backend: Backend, kernel: Kernel) -> dict[str, str]:
         marks.TARGET: targets.to_text(kernel.target),
         marks.C_SOURCE: kernel.c_source,
         marks.PYTHON: "yes" if kernel.calls_python else "",
-        marks.UNALIGNED: "yes" if kernel.takes_unaligned else "",
+        marks.ANY_ARRAYS: "yes" if kernel.takes_any_arrays else "",
     }
     return {key: value for key, value in attrs.items() if value}
 

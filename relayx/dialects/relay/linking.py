@@ -23,11 +23,11 @@ from relayx.dialects import kernels as code
 from relayx.dialects import modules
 from relayx.dialects.attributes import of_function
 from relayx.dialects.kernels import Kernel
-from relayx.dialects.relay.bounds import check_takes
 from relayx.dialects.relay.builder import RelayBuilder
 from relayx.dialects.relay.calls import Call
 from relayx.dialects.relay.inference import typed
 from relayx.dialects.relay.reader import read, read_module
+from relayx.dialects.relay.safeguards import safeguarded
 from relayx.dialects.rewriting import Rewriter
 from relayx.graph import marks
 from relayx.graph.edits import Edits
@@ -178,7 +178,7 @@ def link(mod: Any, target: Any) -> _Machine:
         mod = modules.updated(mod, {"main": relay.Function([*main.params, probe], relay.Tuple([main.body, -probe]))})
     # Level 3 would change layouts around every op left on the host, and fold scales with no regard to sharing.
     with _offline(), _without_advice(), compat.pass_context(opt_level=2):
-        return _Machine(relay.vm.compile(check_takes(mod), target).mod)
+        return _Machine(relay.vm.compile(safeguarded(mod), target).mod)
 
 
 def load(path: Path) -> _Machine:

@@ -42,7 +42,7 @@ class RelaxImporter(Importer):
                 return self._reshaped(inputs[0], _sizes(inputs[1]))
             if not all(x.is_static for x in inputs):
                 inputs = self._agreeing(op, inputs)
-            operands = stock.onnx_input(map(_expr, inputs))
+            operands = stock.onnx_input(map(expr_of, inputs))
             if op == "Native":
                 result = attrs["build"](list(operands), self.builder)
             elif op in _REPLACED:
@@ -51,15 +51,15 @@ class RelaxImporter(Importer):
                 converter = _CONVERTERS[op].get_converter(_STOCK[op])
                 attrs = {**attrs, "tvm_custom": {"name": self.layer}}
                 result = converter(self.builder, operands, attrs, [{}, {}])
-            return _value(self.builder.emit(result[0] if isinstance(result, relax.Tuple) else result))
+            return value_of(self.builder.emit(result[0] if isinstance(result, relax.Tuple) else result))
 
     def branch(self, condition: Value, then: Branch, otherwise: Branch) -> list[Value]:
-        choice = relax.If(_expr(condition), self._scoped(then), self._scoped(otherwise), self._span())
+        choice = relax.If(expr_of(condition), self._scoped(then), self._scoped(otherwise), self._span())
         with self._recording():
             var = self.builder.emit(choice)
             if not isinstance(var.ty, relax.TupleType):
-                return [_value(var)]
-            return [_value(self.builder.emit(relax.TupleGetItem(var, i))) for i in range(len(var.ty.fields))]
+                return [value_of(var)]
+            return [value_of(self.builder.emit(relax.TupleGetItem(var, i))) for i in range(len(var.ty.fields))]
 
     def module(self, params: list[Value], outputs: list[Value]) -> tvm.IRModule:
         body = self.builder.normalize(self._body(outputs))
@@ -81,7 +81,7 @@ class RelaxImporter(Importer):
         shapes = [list(x.shape) for x in inputs]
         if op == "Expand":
             _unify([target := _sizes(inputs[1]), shapes[0]], 0)
-            inputs = [inputs[0], Value(inputs[1].shape, "int64", _expr(inputs[1]), entries=box(target))]
+            inputs = [inputs[0], Value(inputs[1].shape, "int64", expr_of(inputs[1]), entries=box(target))]
         elif op == "MatMul":
             _unify(shapes, 2)
             shapes[0][-1] = shapes[1][-2] = min(shapes[0][-1], shapes[1][-2], key=_complexity)
@@ -98,16 +98,16 @@ class RelaxImporter(Importer):
                 rest = symbolic.simplified(math.prod(x.shape) // tirx.max(math.prod(given), tirx.IntImm("int64", 1)))
             sizes = [rest if isinstance(size, int) and size == -1 else size for size in sizes]
         if not symbolic.have_same_count(x.shape, sizes):
-            flat = self.builder.emit(relax.op.reshape(_expr(x), relax.ShapeExpr([math.prod(x.shape)])))
-            x = self._matched(_value(flat), [math.prod(sizes)])
-        return _value(self.builder.emit(relax.op.reshape(_expr(x), relax.ShapeExpr(sizes))))
+            flat = self.builder.emit(relax.op.reshape(expr_of(x), relax.ShapeExpr([math.prod(x.shape)])))
+            x = self._matched(value_of(flat), [math.prod(sizes)])
+        return value_of(self.builder.emit(relax.op.reshape(expr_of(x), relax.ShapeExpr(sizes))))
 
     def _matched(self, x: Value, shape: list[Any]) -> Value:
         if structural_equal(list(x.shape), shape):
             return x
         # Told at once that n is min(n, 512), TVM's passes substitute for ever: forget the shape first.
-        vague = self.builder.match_cast(_expr(x), relax.TensorType(ndim=x.rank, dtype=x.dtype))
-        return _value(self.builder.match_cast(vague, relax.TensorType(shape, x.dtype)))
+        vague = self.builder.match_cast(expr_of(x), relax.TensorType(ndim=x.rank, dtype=x.dtype))
+        return value_of(self.builder.match_cast(vague, relax.TensorType(shape, x.dtype)))
 
     def _dimension(self, name: str | None) -> tirx.Var:
         name = name or f"unnamed{len(self.dimensions)}"
@@ -120,7 +120,7 @@ class RelaxImporter(Importer):
         return body
 
     def _body(self, outputs: list[Value]) -> relax.SeqExpr:
-        result = _expr(outputs[0]) if len(outputs) == 1 else relax.Tuple([_expr(value) for value in outputs])
+        result = expr_of(outputs[0]) if len(outputs) == 1 else relax.Tuple([expr_of(value) for value in outputs])
         return relax.SeqExpr([relax.BindingBlock(self.bindings)], result)
 
     def _with_span(self, binding: relax.Binding) -> relax.Binding:
@@ -135,7 +135,7 @@ class RelaxImporter(Importer):
         return tvm.ir.Span(tvm.ir.SourceName(self.layer), 0, 0, 0, 0)
 
 
-def _expr(value: Value) -> relax.Expr:
+def expr_of(value: Value) -> relax.Expr:
     if value.expr is None and 0 in value.shape:  # the VM cannot hold an empty constant
         value.expr = relax.op.zeros(value.shape, value.dtype)
     elif value.expr is None:
@@ -143,7 +143,7 @@ def _expr(value: Value) -> relax.Expr:
     return value.expr
 
 
-def _value(var: relax.Var) -> Value:
+def value_of(var: relax.Var) -> Value:
     if not isinstance(var.ty.shape, relax.ShapeExpr):
         raise NeedsShapes
     shape = tuple(size.value if isinstance(size, tirx.IntImm) else size for size in var.ty.shape.values)

@@ -59,17 +59,17 @@ class RelayImporter(Importer):
         kind = relay.transform.InferTypeLocal(result)
         shape = tuple(size.value if isinstance(size, tvm.tir.IntImm) else relay.Any() for size in kind.shape)
         if not all(x.is_static for x in inputs):
-            relay.analysis.post_order_visit(result, _check_has_shape_function)
+            relay.analysis.post_order_visit(result, check_has_shape_function)
         span = self._span()
         actual = {
-            stand_in.expr: _shielded(x, op, span) if relay.ty.is_dynamic(kind) else _expr(x)
+            stand_in.expr: shielded(x, op, span) if relay.ty.is_dynamic(kind) else expr_of(x)
             for stand_in, x in zip(stand_ins, inputs, strict=True)
         }
-        return Value(shape, str(kind.dtype), _Splice(actual, span).visit(result))
+        return Value(shape, str(kind.dtype), Splice(actual, span).visit(result))
 
     def branch(self, condition: Value, then: Branch, otherwise: Branch) -> list[Value]:
         first, second = then(), otherwise()
-        choice = relay.If(_expr(condition), _pack(first), _pack(second), self._span())
+        choice = relay.If(expr_of(condition), _pack(first), _pack(second), self._span())
         if len(first) == 1:
             return [Value(first[0].shape, first[0].dtype, choice)]
         return [Value(x.shape, x.dtype, relay.TupleGetItem(choice, i, self._span())) for i, x in enumerate(first)]
@@ -82,7 +82,7 @@ class RelayImporter(Importer):
         return tvm.ir.Span(tvm.ir.SourceName(self.layer), 0, 0, 0, 0)
 
 
-class _Splice(relay.ExprMutator):
+class Splice(relay.ExprMutator):
     """Rebuilds a converter's result on the real operands, with a span on each call."""
 
     def __init__(self, operands: dict[relay.Var, relay.Expr], span: tvm.ir.Span) -> None:
@@ -94,21 +94,21 @@ class _Splice(relay.ExprMutator):
         return relay.Call(call.op, [self.visit(arg) for arg in call.args], call.attrs, span=self.span)
 
 
-def _check_has_shape_function(expr: relay.Expr) -> None:
+def check_has_shape_function(expr: relay.Expr) -> None:
     """The VM needs one to run an op on dynamic dimensions."""
     if isinstance(expr, tvm.ir.Op) and expr.name not in _NEVER_KERNELS and not expr.get_attr("FShapeFunc"):
         raise NeedsShapes
 
 
-def _shielded(x: Value, op: str, span: tvm.ir.Span) -> relay.Expr:
+def shielded(x: Value, op: str, span: tvm.ir.Span) -> relay.Expr:
     """An operand of an op with a dynamic result. The VM cannot size that from a scalar, even a fused one."""
     if x.array is not None or not x.is_static or op == "Range":
-        return _expr(x)
+        return expr_of(x)
     if x.rank == 0 and op not in BROADCASTING:
         raise NeedsShapes
     operand = relay.var("x")
     apart = relay.annotation.stop_fusion(operand if x.rank else relay.reshape(operand, [1]))
-    return _Splice({operand: x.expr}, span).visit(apart)
+    return Splice({operand: x.expr}, span).visit(apart)
 
 
 @functools.cache
@@ -116,14 +116,14 @@ def _converters(opset: int) -> dict[str, Callable[..., Any]]:
     return stock._get_convert_map(opset)
 
 
-def _expr(value: Value) -> relay.Expr:
+def expr_of(value: Value) -> relay.Expr:
     if value.expr is None:
         value.expr = relay.Constant(tvm.nd.array(value.array))
     return value.expr
 
 
 def _pack(values: list[Value]) -> relay.Expr:
-    return _expr(values[0]) if len(values) == 1 else relay.Tuple([_expr(value) for value in values])
+    return expr_of(values[0]) if len(values) == 1 else relay.Tuple([expr_of(value) for value in values])
 
 
 def _dense(a: Value, weight: Value) -> Value:

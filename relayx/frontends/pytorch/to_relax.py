@@ -6,7 +6,7 @@ import torch
 from torch import fx
 from tvm.relax.frontend.torch.exported_program_translator import ExportedProgramImporter
 
-from relayx.frontends.onnx.to_relax import RelaxImporter, _expr, _value
+from relayx.frontends.onnx.to_relax import RelaxImporter, expr_of, value_of
 from relayx.frontends.onnx.values import Value
 from relayx.frontends.pytorch.stock import with_operands
 
@@ -24,6 +24,6 @@ class RelaxTorchImporter(RelaxImporter):
         with self._recording():
             if torch.Tag.pointwise in overload.tags and not all(x.is_static for x in inputs):
                 inputs = self._agreeing("Add", inputs)
-            self.stock.env = {graph.placeholder("x"): self.builder.normalize(_expr(x)) for x in inputs}
+            self.stock.env = {graph.placeholder("x"): self.builder.normalize(expr_of(x)) for x in inputs}
             node = graph.call_function(overload, with_operands(attrs["args"], self.stock.env))
-            return _value(self.stock.convert_map[overload.__name__](node))
+            return value_of(self.stock.convert_map[overload.__name__](node))

@@ -7,7 +7,7 @@ import tvm
 from tvm import relay
 from tvm.relay.frontend.pytorch import PyTorchOpConverter
 
-from relayx.frontends.onnx.to_relay import RelayImporter, _check_has_shape_function, _expr, _shielded, _Splice
+from relayx.frontends.onnx.to_relay import RelayImporter, Splice, check_has_shape_function, expr_of, shielded
 from relayx.frontends.onnx.values import Value
 from relayx.frontends.pytorch.stock import with_operands
 
@@ -50,7 +50,7 @@ class RelayTorchImporter(RelayImporter):
         kind = relay.transform.InferTypeLocal(result)
         shape = tuple(size.value if isinstance(size, tvm.tir.IntImm) else relay.Any() for size in kind.shape)
         if not all(x.is_static for x in inputs):
-            relay.analysis.post_order_visit(result, _check_has_shape_function)
+            relay.analysis.post_order_visit(result, check_has_shape_function)
         span, like = self._span(), "Add" if torch.Tag.pointwise in overload.tags else op
-        actual = [_shielded(x, like, span) if relay.ty.is_dynamic(kind) else _expr(x) for x in inputs]
-        return Value(shape, str(kind.dtype), _Splice(dict(zip(stand_ins, actual, strict=True)), span).visit(result))
+        actual = [shielded(x, like, span) if relay.ty.is_dynamic(kind) else expr_of(x) for x in inputs]
+        return Value(shape, str(kind.dtype), Splice(dict(zip(stand_ins, actual, strict=True)), span).visit(result))

@@ -29,9 +29,6 @@ def per_axis(values: Any, count: int) -> list[int]:
 def matmul(a: Value, b: Value) -> Value:
     if stock.is_constant(a, b):
         return stock.convert("matmul", a, b)
-    if b.rank == 2 and not b.is_static:  # Relay's `dense` is wrong on a dynamic second operand; its batched form is not
-        result = algebra.matmul(a, tk.unsqueeze(b, 0))
-        return tk.squeeze(result, 0) if a.rank < 3 else result
     return algebra.matmul(a, b)
 
 

@@ -1,0 +1,105 @@
+"""Mend the ops left on the host that Relay would let give a wrong result.
+
+A "fast" `take` reads stray memory, dynamic extents are never compared, and `nn.dense` packs a dynamic second
+operand wrongly.
+"""
+
+from functools import cache
+from typing import Any
+
+import tvm
+from tvm import relay, te
+from tvm.relay import dataflow_pattern as dfp
+from tvm.relay.op import op as registry
+from tvm.relay.op._tensor import elemwise_shape_func
+
+from relayx.dialects import modules
+from relayx.dialects.attributes import of_function
+from relayx.dialects.bounds import OUT_OF_RANGE, checked
+from relayx.dialects.relay.reader import read_module
+from relayx.graph.view import Node
+
+_MISFIT = "the shapes of the inputs do not fit a reshape or a product of the model; check them"
+
+
+def safeguarded(mod: Any) -> Any:
+    """`mod` is typed."""
+    functions = {}
+    for name, graph in read_module(mod).items():
+        nodes = {node.native.expr: node for node in graph.walk() if node.is_op and _is_unsafe(node)}
+        if nodes and "Compiler" not in of_function(mod[name]):
+            functions[name] = _Mender(nodes).rewrite(mod[name])
+    return modules.updated(mod, functions)
+
+
+def _is_unsafe(node: Node) -> bool:
+    if node.op == "take":
+        return bool(node.attrs["mode"] == "fast")
+    is_checked = node.op in ("matmul", "reshape", "dyn.reshape", "squeeze", "reshape_like")
+    return is_checked and not all(item.type.is_static for item in (node, *node.inputs))
+
+
+class _Mender(dfp.DFPatternCallback):
+    def __init__(self, nodes: dict[Any, Node]) -> None:
+        super().__init__(rewrite_once=True)
+        self.pattern, self._nodes = dfp.CallPattern(dfp.wildcard(), None), nodes
+
+    def callback(self, old: Any, call: Any, _parts: Any) -> Any:
+        node = self._nodes.get(old)
+        if node is None:
+            return call
+        if node.op == "take":
+            return _checked_take(call)
+        if node.op == "matmul":
+            return _checked_product(node, call)
+        return _if_equal(relay.ndarray_size(call.args[0], "int64"), relay.ndarray_size(call, "int64"), call)
+
+
+def _extent(value: Any, axis: int) -> Any:
+    return relay.take(relay.shape_of(value, "int64"), relay.const(axis), mode="wrap")
+
+
+def _if_equal(first: Any, second: Any, result: Any) -> Any:
+    check = relay.Call(_op("relayx.checked_zero", _MISFIT), [first - second, relay.const(1, "int64")])
+    return relay.Let(relay.var("checked"), check, result)
+
+
+def _checked_product(node: Node, call: Any) -> Any:
+    (left, right), attrs = call.args, node.attrs
+    flags = {key: bool(attrs[key]) for key in ("transpose_a", "transpose_b")}
+    if all(len(item.shape) == 2 for item in node.inputs) and not node.inputs[1].type.is_static:
+        batched = relay.nn.batch_matmul(*(relay.expand_dims(value, 0) for value in call.args), node.dtype, **flags)
+        call = relay.squeeze(batched, [0])
+    axes = -2 if flags["transpose_a"] else -1, -1 if flags["transpose_b"] else -2
+    if all(item.shape[axis] is not None for item, axis in zip(node.inputs, axes, strict=True)):
+        return call
+    return _if_equal(_extent(left, axes[0]), _extent(right, axes[1]), call)
+
+
+def _checked_take(call: Any) -> Any:
+    (data, indices), axis = call.args, call.attrs.axis
+    extent = relay.ndarray_size(data, "int64") if axis is None else _extent(data, int(axis))
+    indices = relay.Call(_op("relayx.checked_indices", OUT_OF_RANGE), [indices, extent])
+    return relay.take(data, indices, axis, int(call.attrs.batch_dims), "clip")
+
+
+@cache
+def _op(name: str, message: str) -> Any:
+    @tvm.target.override_native_generic_func(f"{name}.strategy")
+    def strategy(attrs: Any, inputs: Any, result: Any, target: Any) -> Any:
+        choices = registry.OpStrategy()
+        choices.add_implementation(
+            lambda _attrs, inputs, _type: [checked(inputs[0], inputs[1], message)],
+            lambda _attrs, outputs, _target: te.create_schedule(outputs[0].op),
+        )
+        return choices
+
+    registry.register(name, "Its first argument, once no index of it is found to be out of range.")
+    op = tvm.ir.Op.get(name)
+    op.set_num_inputs(2)
+    op.add_type_rel(name, lambda types, _attrs: types[0])
+    registry.register_pattern(name, registry.OpPattern.OPAQUE)
+    registry.register_stateful(name, True)
+    registry.register_strategy(name, strategy)
+    registry.register_shape_func(name, False, elemwise_shape_func)
+    return op
