@@ -32,7 +32,7 @@ _MOST_ROWS = 12
 class Tiling:
     """Rows are cut into tiles of which the first `tall` have `height` rows, and the others one fewer.
 
-    If the number of rows is dynamic, all tiles are tall. The last repeats the last row, and stores it once.
+    If the number of rows is dynamic, all tiles are tall. The last may compute rows that it does not store.
     """
 
     rows: Size
@@ -198,7 +198,9 @@ class Tile:
 def _row_offsets(e: Emitter, left: View, first: Any, height: int) -> list[Any]:
     rows = left.shape[0]
     if not is_static(rows):
-        return [e.let(left.at(tir.min(first + row, term(rows) - 1))) for row in range(height)]
+        # A row past the end reads row zero. Given a minimum, LLVM would compute it in the innermost loop.
+        indices = [term(first + row) for row in range(height)]
+        return [e.let(left.at(e.let(index & ((index - term(rows)) >> 31)))) for index in indices]
     if len(left.axes[0]) > 1:
         return [e.let(left.at(first + row)) for row in range(height)]
     start = e.let(left.at(first))
