@@ -31,8 +31,10 @@ class Call:
     size: Size
 
 
-def write_entry(region: Subgraph, results: Sequence[Tensor], calls: Sequence[Call]) -> tuple[Any, list[np.ndarray]]:
-    """The function, and the constants that it takes."""
+def write_entry(
+    region: Subgraph, results: Sequence[Tensor], calls: Sequence[Call], groups: int
+) -> tuple[Any, list[np.ndarray]]:
+    """The function, and the constants that it takes. The calls are made once for each group of the batch."""
     touched = list(dict.fromkeys(tensor for call in calls for tensor in call.tensors))
     weights, weight_offsets = _pack([tensor for tensor in touched if isinstance(tensor, Constant)])
     inner = {tensor for tensor in touched if not isinstance(tensor, Constant | Input)} - set(results)
@@ -48,28 +50,34 @@ def write_entry(region: Subgraph, results: Sequence[Tensor], calls: Sequence[Cal
         for buffer in (*inputs, *packed, *outputs)
     }
 
+    group = tir.Var("group", "int64")
+
     def address(tensor: Tensor) -> Any:
+        start = group * (tensor.size * np.dtype(tensor.dtype).itemsize) if groups > 1 else 0
         if isinstance(tensor, Input):
-            buffer, offset = flat[inputs[tensor.position]], 0
+            buffer, offset = flat[inputs[tensor.position]], start
         elif tensor in weight_offsets:
             buffer, offset = flat[packed[0]], weight_offsets[tensor]
         elif tensor in offsets:
             buffer, offset = scratch, offsets[tensor]
         else:
-            buffer, offset = flat[outputs[results.index(tensor)]], 0
+            buffer, offset = flat[outputs[results.index(tensor)]], start
         return tir.address_of(tir.BufferLoad(buffer, [term(offset, "int64")]))
 
     # A kernel that fails has recorded its message, and the workspace must still be given back.
     status = compat.flat_buffer("status", 1, "int32", scope="local")
     failed = tir.BufferLoad(status, [0])
-    steps = [tir.BufferStore(status, tir.IntImm("int32", 0), [0])]
+    steps = []
     for call in calls:
         result = compat.call_function(call.kernel, [*map(address, call.tensors), *region.variables], "int32")
         steps.append(tir.IfThenElse(failed == 0, tir.BufferStore(status, result, [0]), None))
-    body = compat.allocate(scratch, tir.SeqStmt(steps), on_stack=False) if offsets else tir.SeqStmt(steps)
+    body = tir.For(group, term(0, "int64"), term(groups, "int64"), tir.ForKind.SERIAL, compat.sequence(steps))
+    body = compat.allocate(scratch, body, on_stack=False) if offsets else body
     rethrow = tir.IfThenElse(failed != 0, tir.Evaluate(tir.tvm_throw_last_error()), None)
     guards = _guards(region, [*(tensor.size for tensor in touched), *(call.size for call in calls)])
-    body = compat.allocate(status, tir.SeqStmt([*guards, body, rethrow]), on_stack=True)
+    body = compat.allocate(
+        status, tir.SeqStmt([*guards, tir.BufferStore(status, term(0), [0]), body, rethrow]), on_stack=True
+    )
     for buffer, view in flat.items():
         body = compat.declare(view, buffer.data, body)
     return tir.PrimFunc([*inputs, *packed, *region.variables, *outputs], body), [weights] if weights.size else []

@@ -8,6 +8,7 @@ import tvm
 
 from relayx import compat
 from relayx.backends.contract import Program, Subgraph
+from relayx.backends.cpu.batches import in_groups
 from relayx.backends.cpu.emitter import Emitter
 from relayx.backends.cpu.entry import Call, write_entry
 from relayx.backends.cpu.fusion import Kernel, fuse
@@ -22,7 +23,8 @@ from relayx.backends.cpu.tensors import Assemble, Convolution, Gather, Matmul, P
 
 def generate(region: Subgraph, allow_winograd: bool) -> Program:
     machine = Machine.of(region.target)
-    results = lower(region)
+    group, groups = in_groups(region)
+    results = lower(group)
     inline_chains(results)
     stack_products(results)
     functions: dict[Any, Any] = {}
@@ -39,7 +41,7 @@ def generate(region: Subgraph, allow_winograd: bool) -> Program:
             functions[name] = function
             alike.append(name)
         calls.append(Call(name, list(e.tensors), kernel.size))
-    entry, constants = write_entry(region, results, calls)
+    entry, constants = write_entry(region, results, calls, groups)
     return Program(tvm.IRModule({tvm.ir.GlobalVar("main"): entry, **functions}), constants, lowered=True)
 
 
