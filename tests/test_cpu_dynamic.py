@@ -81,13 +81,13 @@ def test_an_op_that_needs_a_static_axis_is_left_to_tvm():
 
 
 def test_a_reshape_that_may_not_fit_is_checked():
-    g = Onnx()
-    x = g.dynamic("n", 2)
-    model = relayx.compile(g.model(g.Relu(g.Reshape(g.Neg(x), np.array([3, 2]))), g.Reshape(x, np.array([-1, 3]))))
-    assert_close(model(g.feed[x]), [np.maximum(-g.feed[x], 0), g.feed[x].reshape(2, 3)])
-    for n in (0, 1, 6):
+    n = relayx.compat.tir.Var("n", "int64")
+    model = relayx.compile(module(lambda net, a: net.relu(net.reshape(net.negative(a), (2, 3))), a=(n, 2)))
+    assert relayx.refusals(model.module) == []
+    assert_close(model(random(3, 2)), np.maximum(-random(3, 2), 0).reshape(2, 3))
+    for rows in (0, 1, 6):
         with pytest.raises(relayx.Error, match="change the number of elements"):
-            model(**g.feed_for(n=n))
+            model(random(rows, 2))
 
 
 def test_two_extents_may_have_one_name():
