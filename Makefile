@@ -28,7 +28,7 @@ lint: .venvs/$(lastword $(TVM))/test.installed
 	$(TOOLS)/lint-imports --no-cache
 
 benchmark: $(TVM:%=.venvs/%/benchmark.installed)
-	$(TOOLS)/python -m benchmarks.speed $(PYTHONS) --chart docs/speed.svg
+	$(TOOLS)/python -m benchmarks.speed $(PYTHONS) --rounds 9 --chart docs/speed.svg
 	$(TOOLS)/python -m benchmarks.scaling $(PYTHONS) --rounds 5
 	$(TOOLS)/python -m benchmarks.cell $(PYTHONS)
 	set -e; for tvm in $(TVM); do .venvs/$$tvm/bin/python -m benchmarks.partitioning; done
