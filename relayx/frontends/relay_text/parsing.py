@@ -6,14 +6,12 @@ from typing import Any
 
 import tvm
 from tvm import relay
-from tvm.ir import diagnostics
 
 from relayx.dialects.relay import inference, op_names
 from relayx.errors import Error, summary
 from relayx.frontends.onnx.support import listing
 from relayx.frontends.relay_text.tidying import Tidied, tidy
 
-_RENDERER = "diagnostics.OverrideRenderer"
 _SOURCE = "relayx"
 
 
@@ -43,21 +41,12 @@ def _tables(metadata: str, tidied: Tidied) -> dict[str, Any]:
 
 
 def _parsed(tidied: Tidied, tables: dict[str, Any]) -> tvm.IRModule:
-    """TVM prints its complaints unless a renderer takes them."""
-    complaints: list[Any] = []
-    with inference._lock:
-        theirs = tvm.get_global_func(_RENDERER, allow_missing=True)
-        diagnostics.override_renderer(lambda context: complaints.extend(context.diagnostics))
+    with inference.complaints() as complaints:
         try:
             return relay.parse(tidied.text, _SOURCE, None, tables)
         except Exception as error:
             _check_ops(tidied)
             raise Error(f"{_worded(complaints[0], tidied) if complaints else summary(error)}; correct it") from None
-        finally:
-            if theirs is None:
-                diagnostics.override_renderer(None)
-            else:
-                tvm.register_func(_RENDERER, theirs, override=True)
 
 
 def _check_ops(tidied: Tidied) -> None:
