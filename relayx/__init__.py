@@ -1,9 +1,24 @@
 """Partition a model by patterns, lift the parts into named functions, and dispatch each to its code generator."""
 
-from typing import TYPE_CHECKING, NoReturn
+import importlib as _importlib
+from typing import TYPE_CHECKING, Any
 
-from relayx import errors as _errors
+from relayx import installation as _installation
 from relayx.errors import Error
+
+if TYPE_CHECKING:
+    from relayx import patterns, transform
+    from relayx.backends.contract import Backend, Pattern, Program
+    from relayx.backends.cpu import cpu_backend
+    from relayx.compilation import compile
+    from relayx.frontends import load
+    from relayx.model import Model
+    from relayx.passes.extraction import extract
+    from relayx.passes.inspection import isolate, regions
+    from relayx.passes.partitioning import backend_from_patterns, refusals
+    from relayx.passes.rewrites import rewrites
+    from relayx.passes.splitting import split
+    from relayx.rules.contract import rule
 
 __version__ = "0.1.0"
 __all__ = [
@@ -27,27 +42,45 @@ __all__ = [
     "transform",
 ]
 
-_missing = _errors.tvm_problem()
+#: Each name is imported at its first use, so that running a saved model need not load TVM's compiler.
+_HOMES = {
+    "Backend": "backends.contract",
+    "Measure": "placement",
+    "Model": "model",
+    "Pattern": "backends.contract",
+    "Program": "backends.contract",
+    "Verify": "report.verification",
+    "backend_from_patterns": "passes.partitioning",
+    "compile": "compilation",
+    "cpu_backend": "backends.cpu",
+    "explain": "report.explanation",
+    "extract": "passes.extraction",
+    "isolate": "passes.inspection",
+    "load": "frontends",
+    "patterns": "patterns",
+    "refusals": "passes.partitioning",
+    "regions": "passes.inspection",
+    "rewrites": "passes.rewrites",
+    "rule": "rules.contract",
+    "split": "passes.splitting",
+    "transform": "transform",
+    "view": "report.viewer",
+}
 
-if TYPE_CHECKING or _missing is None:
-    from relayx import dialects as _dialects
-    from relayx import patterns, transform
-    from relayx.backends.contract import Backend, Pattern, Program
-    from relayx.backends.cpu import cpu_backend
-    from relayx.frontends import load
-    from relayx.model import Model, compile
-    from relayx.passes.extraction import extract
-    from relayx.passes.inspection import isolate, regions
-    from relayx.passes.partitioning import backend_from_patterns, refusals
-    from relayx.passes.rewrites import rewrites
-    from relayx.passes.splitting import split
-    from relayx.rules.contract import rule
 
-    _dialects.installed()
-else:
-
-    def __getattr__(name: str) -> NoReturn:
-        """Without TVM the package still imports, so that `Error` can be caught and the command can explain."""
-        if name in __all__:
-            raise Error(_missing)
+def __getattr__(name: str) -> Any:
+    """Without TVM the package still imports, so that `Error` can be caught and the command can explain."""
+    if name not in _HOMES:
         raise AttributeError(f"module 'relayx' has no attribute {name!r}")
+    if problem := _installation.problem():
+        raise Error(problem)
+    home = _importlib.import_module(f"relayx.{_HOMES[name]}")
+    return globals().setdefault(name, home if _HOMES[name] == name else getattr(home, name))
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})
+
+
+if _installation.HAS_RELAY and not _installation.problem():
+    _importlib.import_module("relayx.dialects.relay")

@@ -15,12 +15,14 @@ import numpy as np
 import tvm
 
 from relayx import compat, dialects, files, targets, weights
+from relayx.backends import registry
 from relayx.calling import Shortcut
 from relayx.dialects.base import Executable
 from relayx.errors import Error, summary
 from relayx.signature import Port
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+_SINCE_VERSION_1: dict[str, Any] = {"runtimes": []}
 _MANIFEST = "relayx.json"
 _SOURCES = "sources.json"
 _LIBRARY = "model.so"
@@ -37,6 +39,8 @@ class Manifest:
     inputs: list[Port]
     outputs: list[Port]
     shortcut: Shortcut | None
+    #: The back ends whose `runtime` must be called before the code is loaded.
+    runtimes: list[str]
 
 
 @dataclass(frozen=True)
@@ -87,6 +91,8 @@ def read(path: str | os.PathLike[str]) -> Contents:
         raise
     except Exception as error:
         raise Error(f"{name!r} is damaged, or is no saved relayx model ({summary(error)}); {_AGAIN}") from None
+    for backend in manifest.runtimes:
+        registry.start(registry.find(backend))
     try:
         with tempfile.TemporaryDirectory(prefix="relayx-") as folder:
             Path(folder, _LIBRARY).write_bytes(library)
@@ -126,12 +132,13 @@ def check_runnable(manifest: Manifest, subject: str) -> None:
 
 
 def _manifest(name: str, fields: dict[str, Any]) -> Manifest:
-    if (version := fields["format_version"]) != FORMAT_VERSION:
+    if (version := fields["format_version"]) not in (1, FORMAT_VERSION):
         raise Error(f"{name!r} has format version {version}, which this relayx cannot read; upgrade relayx")
+    fields = _SINCE_VERSION_1 | fields if version == 1 else fields
     inputs, outputs = ([_port(**port) for port in fields[side]] for side in ("inputs", "outputs"))
     origin = fields["generation"], fields["tvm_version"], fields["architecture"], fields["cpu_features"]
     shortcut = fields["shortcut"] and Shortcut(**fields["shortcut"])
-    manifest = Manifest(*origin, inputs, outputs, shortcut)
+    manifest = Manifest(*origin, inputs, outputs, shortcut, fields["runtimes"])
     if manifest.generation != compat.GENERATION:
         raise Error(
             f"{name!r} was compiled with {manifest.generation.title()} (TVM {manifest.tvm_version}), and this is "

@@ -1,7 +1,6 @@
 """Everything that was renamed between TVM 0.19 and 0.27, under one name each."""
 
 import importlib.metadata
-import importlib.util
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,9 +8,7 @@ import numpy as np
 import tvm
 
 from relayx.errors import MESSAGE_MARK, Error
-
-HAS_RELAY = importlib.util.find_spec("tvm.relay") is not None
-GENERATION = "relay" if HAS_RELAY else "relax"
+from relayx.installation import GENERATION, HAS_RELAY
 
 if HAS_RELAY:
     from tvm import tir
@@ -37,7 +34,17 @@ else:
     # Otherwise an error raised in one of our passes would leave TVM as a RuntimeError.
     register_error("relayx.Error", Error)
 
-__all__ = ["Convertible", "DataType", "Schedule", "StringImm", "structural_equal", "structural_hash", "tir"]
+__all__ = [
+    "GENERATION",
+    "HAS_RELAY",
+    "Convertible",
+    "DataType",
+    "Schedule",
+    "StringImm",
+    "structural_equal",
+    "structural_hash",
+    "tir",
+]
 
 _TRUE = tir.IntImm("bool", 1)
 _ON_STACK = {"disable_lower_builtin": _TRUE}

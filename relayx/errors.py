@@ -1,8 +1,5 @@
 """The one exception type of relayx, and the wording of others' failures."""
 
-import importlib
-import re
-
 #: Starts the message of a check in generated code. TVM 0.19 puts the whole condition before it.
 MESSAGE_MARK = "relayx: "
 
@@ -18,18 +15,3 @@ def summary(error: BaseException) -> str:
         return type(error).__name__
     line = lines[-1] if lines[0].startswith(("Traceback", "Stack trace")) else lines[0]
     return line.rpartition(MESSAGE_MARK)[2]
-
-
-def tvm_problem() -> str | None:
-    """Why TVM cannot be used, if it cannot."""
-    remedy = "install relayx[relax] for today's TVM, or relayx[relay] for TVM 0.19 with Relay"
-    try:
-        tvm = importlib.import_module("tvm")
-    except Exception as error:
-        is_absent = isinstance(error, ModuleNotFoundError) and error.name == "tvm"
-        return f"TVM {'is not installed' if is_absent else f'does not import ({summary(error)})'}; {remedy}"
-    if not hasattr(tvm, "IRModule"):
-        return f"the package named tvm is not Apache TVM; {remedy}"
-    if re.match(r"0\.2[0-6]\.", tvm.__version__):
-        return f"TVM {tvm.__version__} has no Relay, and its Relax is older than relayx supports; {remedy}"
-    return None

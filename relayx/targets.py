@@ -56,6 +56,16 @@ def resolve(target: Any = None) -> Any:
     return resolved
 
 
+def check_precision(precision: Any, target: Any) -> None:
+    if precision not in ("float32", "bfloat16"):
+        raise Error(f"`precision` is 'float32' or 'bfloat16', not {precision!r}")
+    if precision == "bfloat16" and not features(target) & {"avx512bf16", "bf16"}:
+        raise Error(
+            f"the target CPU ({_describe(target).get('mcpu', 'generic')}) has no bfloat16 instructions "
+            "(AVX512-BF16, or Arm's BF16); leave `precision` out, or give the `target` of a CPU that has them"
+        )
+
+
 def to_text(target: Any) -> str:
     return json.dumps(_describe(target), sort_keys=True)
 

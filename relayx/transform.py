@@ -70,17 +70,19 @@ def ExtractFunctions(*, share: bool = False, executor: str = "vm") -> Any:
     return _module_pass("ExtractFunctions", lambda mod: extraction.extract(mod, share=share, executor=executor))
 
 
-def Dispatch(target: Any = None, *, backends: Backends | None = None) -> Any:
+def Dispatch(target: Any = None, *, backends: Backends | None = None, precision: str = "float32") -> Any:
     """Hand each named function to its back end's code generator. TVM's stock build accepts the result.
 
     Args:
         target: None and plain "llvm" mean this CPU with all its features.
         backends: Used instead of the back ends of the same names that `Partition` was given. A function
             that has no back end goes to the first of these that supports all of it, by default "cpu".
+        precision: "bfloat16" lets matmuls and convolutions round their operands to that.
     """
     resolved = targets.resolve(target)
+    targets.check_precision(precision, resolved)
     chosen = None if backends is None else registry.resolve(backends)
-    return _module_pass("Dispatch", lambda mod: dispatching.dispatch(mod, resolved, chosen))
+    return _module_pass("Dispatch", lambda mod: dispatching.dispatch(mod, resolved, chosen, precision))
 
 
 def _rule_pass(name: str, rules: list[Rule]) -> Any:

@@ -9,11 +9,10 @@ from ir import assert_close
 from onnx import helper, numpy_helper
 
 import relayx
+from relayx.backends.cpu.machine import Machine
 
 #: Other vector widths, built for this CPU: LLVM splits or joins the vectors, and the tiling is theirs.
-MACHINES = [
-    relayx.backends.cpu.machine.Machine(*fields) for fields in [(16, 32, 1 << 20), (8, 16, 1 << 13), (4, 32, 1 << 16)]
-]
+MACHINES = [Machine(*fields) for fields in [(16, 32, 1 << 20), (8, 16, 1 << 13), (4, 32, 1 << 16)]]
 
 
 class Onnx:

@@ -143,11 +143,11 @@ def test_a_loaded_model_can_be_saved_again(saved, tmp_path):
     assert_close(relayx.Model.load(tmp_path / "again")(X, B), EXPECTED, 1e-4)
 
 
-def test_the_format_is_version_1(saved):
+def test_the_format_is_version_2(saved):
     with zipfile.ZipFile(saved) as archive:
         assert archive.namelist() == ["relayx.json", "sources.json", "model.so", "weights/0"]
         manifest = json.loads(archive.read("relayx.json"))
-    assert manifest["format_version"] == 1
+    assert manifest["format_version"] == 2
     assert manifest["inputs"][1] == {"name": "x1", "shape": [300], "dtype": "float32"}
 
 

@@ -53,6 +53,10 @@ class Subgraph:
     target: Any
     #: The TIR variables in its symbolic shapes. Only a back end with `symbolic_shapes` sees any.
     variables: tuple[Any, ...] = ()
+    #: "bfloat16" if matmuls and convolutions may round their operands to that. They still accumulate in float32.
+    precision: str = "float32"
+    #: Only in a build for profiling. `mark(name, nodes)` is a TIR statement to run just before each kernel.
+    mark: Callable[[str, Sequence[Node]], Any] | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -85,6 +89,8 @@ class Backend:
         max_ops: The most op calls that a region may hold.
         heavy_only: Leave regions without a convolution or a matrix product to the next back end.
         symbolic_shapes: `codegen` returns TIR that takes Relax's symbolic shapes too.
+        runtime: Called before its code is built, and before a saved model that has its code is opened: the place
+            to load a library that the code calls.
     """
 
     def __init__(
@@ -101,6 +107,7 @@ class Backend:
         max_ops: int | None = None,
         heavy_only: bool = False,
         symbolic_shapes: bool = False,
+        runtime: Callable[[], Any] | None = None,
     ) -> None:
         if not isinstance(name, str) or not name:
             raise Error("a Backend takes its name first, as in Backend('npu', ops=['add'])")
@@ -115,6 +122,7 @@ class Backend:
         self.max_ops = max_ops
         self.heavy_only = heavy_only
         self.symbolic_shapes = symbolic_shapes
+        self.runtime = runtime
         if problem := self._problem():
             raise Error(f"back end {name!r}: {problem}")
 
@@ -129,6 +137,8 @@ class Backend:
             return f"`dtypes` takes TVM's names, such as 'float32', not {odd[0]!r}"
         if self.codegen is not None and not callable(self.codegen):
             return "`codegen` must be a function of a Subgraph"
+        if self.runtime is not None and not callable(self.runtime):
+            return "`runtime` must be a function of no arguments"
         if self.constants not in ("embed", "pass"):
             return f"`constants` is 'embed' or 'pass', not {self.constants!r}"
         if self.max_ops is not None and (not isinstance(self.max_ops, int) or self.max_ops < 1):

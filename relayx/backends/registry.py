@@ -2,14 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 from functools import cache
-from importlib import metadata
+from importlib import import_module, metadata
 
 from relayx.backends.contract import Backend
-from relayx.backends.cpu import cpu_backend
 from relayx.errors import Error
 
 _GROUP = "relayx.backends"
-_BUILT_IN = {"cpu": cache(cpu_backend)}
+_BUILT_IN = ("cpu", "cuda", "dnnl")
 _remembered: dict[str, Backend] = {}
 
 Backends = Backend | str | Iterable[Backend | str]
@@ -47,9 +46,25 @@ def find(name: str, preferred: Sequence[Backend] = ()) -> Backend:
     return backend
 
 
+def start(backend: Backend) -> None:
+    """Let a back end load what its code needs."""
+    try:
+        if backend.runtime is not None:
+            backend.runtime()
+    except Error:
+        raise
+    except Exception as error:
+        raise Error(f"back end {backend.name!r}: its runtime raised {type(error).__name__}: {error}") from error
+
+
+@cache
+def _built_in(name: str) -> Backend:
+    return getattr(import_module(f"relayx.backends.{name}"), f"{name}_backend")()
+
+
 def _registered(name: str) -> Backend | None:
     if name in _BUILT_IN:
-        return _BUILT_IN[name]()
+        return _built_in(name)
     for entry in metadata.entry_points(group=_GROUP, name=name):
         try:
             provided = entry.load()

@@ -28,7 +28,7 @@ from relayx.passes.partitioning import claimant
 _SETTLED = (marks.DISPATCHED, "Compiler", "Codegen", "Extern")
 
 
-def dispatch(mod: Any, target: Any, backends: Sequence[Backend] | None) -> Any:
+def dispatch(mod: Any, target: Any, backends: Sequence[Backend] | None, precision: str) -> Any:
     dialect = dialects.of(mod)
     mod = extract(mod)
     functions, external = {}, {}
@@ -66,19 +66,21 @@ def dispatch(mod: Any, target: Any, backends: Sequence[Backend] | None) -> Any:
         for parameter, native in varying.items():
             parameter.op, parameter.native = "input", native
         own_target = target if backend.target is None else targets.resolve(backend.target)
-        kernel = kernels[name] = generate(backend, _subgraph(name, graph, matches, own_target))
+        registry.start(backend)
+        kernel = kernels[name] = generate(backend, _subgraph(name, graph, matches, own_target, precision))
         functions[name] = mod[name].with_attr(_marks(region, backend, kernel))
     return dialect.dispatch(modules.updated(mod, functions), kernels, external, target)
 
 
-def _subgraph(name: str, graph: Graph, matches: Sequence[Match], target: Any) -> Subgraph:
+def _subgraph(name: str, graph: Graph, matches: Sequence[Match], target: Any, precision: str) -> Subgraph:
     nodes = [node for node in graph.nodes[len(graph.inputs) :] if node.op != "literal"]
     nodes = nodes[:-1] if nodes[-1] is graph.result and graph.result.op == "tuple" else nodes
     # The shape that carries symbolic extents to a region is no input of its kernel.
     inputs = [node for node in graph.inputs if node.type.shape is not None]
     extents = [n for node in (*inputs, *nodes) for kind in node.type.tensors() for n in kind.shape or ()]
     variables = dict.fromkeys(variable for n in extents if isinstance(n, Symbolic) for variable in n.variables)
-    return Subgraph(name, tuple(inputs), tuple(nodes), tuple(graph.outputs), tuple(matches), target, tuple(variables))
+    parts = tuple(inputs), tuple(nodes), tuple(graph.outputs), tuple(matches)
+    return Subgraph(name, *parts, target, tuple(variables), precision)
 
 
 def _marks(region: Region, backend: Backend, kernel: Kernel) -> dict[str, str]:

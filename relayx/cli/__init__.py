@@ -1,0 +1,47 @@
+"""The `relayx` command. Each other file here but `shared` is one subcommand, and declares it in `add`."""
+
+import argparse
+import importlib
+import pkgutil
+import warnings
+from collections.abc import Sequence
+from typing import NoReturn
+
+import relayx
+from relayx.cli.shared import say
+from relayx.errors import Error
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = _parser().parse_args(argv)
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
+        try:
+            arguments.command(arguments)
+        except Error as error:
+            say(f"error: {error}")
+            return 1
+        except KeyboardInterrupt:
+            say("interrupted")
+            return 130
+    return 0
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        say(f"error: {message}; see '{self.prog} --help'")
+        raise SystemExit(2)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(
+        prog="relayx",
+        description="Compile neural networks with TVM, and run them.",
+        epilog="Exit status: 0 on success, 1 on bad input, 2 on bad usage, 130 if interrupted.",
+    )
+    parser.add_argument("--version", action="version", version=f"relayx {relayx.__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    for found in pkgutil.iter_modules(__path__):
+        if found.name != "shared":
+            importlib.import_module(f"{__name__}.{found.name}").add(commands)
+    return parser

@@ -1,0 +1,82 @@
+"""`relayx run`."""
+
+import argparse
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import relayx
+from relayx import files
+from relayx.cli import shared
+from relayx.errors import Error, summary
+
+
+def add(commands: Any) -> None:
+    parser = commands.add_parser("run", help="run a compiled model")
+    parser.add_argument("file", metavar="FILE", help="what 'relayx compile' wrote")
+    arrays = "a .npy file (in the order of the model's inputs), NAME=FILE.npy, or an .npz file of named arrays"
+    parser.add_argument("arrays", nargs="*", metavar="INPUT", help=arrays)
+    parser.add_argument("-i", "--input", action="append", default=[], metavar="INPUT", help="the same, as an option")
+    parser.add_argument("-o", "--output", metavar="FILE", help=".npy for one output, or .npz (default: print them)")
+    parser.set_defaults(command=_run)
+
+
+def _run(arguments: argparse.Namespace) -> None:
+    model = relayx.Model.load(arguments.file)
+    sources = [_source(text) for text in (*arguments.arrays, *arguments.input)]
+    if arguments.output:
+        shared.refuse_overwriting(arguments.output, [arguments.file, *(path for _, path in sources)])
+        if not arguments.output.endswith(".npz") and (len(model.outputs) > 1 or not arguments.output.endswith(".npy")):
+            count = len(model.outputs)
+            raise Error(
+                f"the model has {count} output{'s' * (count > 1)}; end the name with {'.npy or ' * (count == 1)}.npz"
+            )
+    arrays, named = [], {}
+    for name, path in sources:
+        for key, array in _read(path, name).items():
+            if key in named:
+                raise Error(f"the input {key!r} was given twice; give it once")
+            if key is None:
+                arrays.append(array)
+            else:
+                named[key] = array
+    result = model(*arrays, **named)
+    results = dict(
+        zip((port.name for port in model.outputs), result if isinstance(result, tuple) else (result,), strict=True)
+    )
+    if arguments.output:
+        _write(arguments.output, results)
+        return
+    for name, array in results.items():
+        print(f"{name}: {array.dtype} {array.shape}\n{np.array2string(array, threshold=24)}")
+
+
+def _source(text: str) -> tuple[str | None, str]:
+    name, separator, path = text.partition("=")
+    return (name, path) if separator and not Path(text).exists() else (None, text)
+
+
+def _read(path: str, name: str | None) -> dict[Any, np.ndarray]:
+    try:
+        data = np.load(path, allow_pickle=False)
+        if isinstance(data, np.ndarray):
+            return {name: data}
+        with data:
+            return {key: data[key] for key in data.files} if name is None else {name: data[name]}
+    except Exception as error:
+        cause = error.strerror if isinstance(error, OSError) and error.strerror else summary(error)
+        raise Error(f"cannot read {path!r} ({cause}); give a file that numpy.save or numpy.savez wrote") from None
+
+
+def _write(path: str, results: dict[str, np.ndarray]) -> None:
+    with files.replacing(path) as file:
+        if path.endswith(".npy"):
+            np.save(file, next(iter(results.values())))
+            return
+        # Not `savez`, whose own keywords could clash with an output's name.
+        with zipfile.ZipFile(file, "w") as archive:
+            for name, array in results.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array)

@@ -1,0 +1,113 @@
+"""The options, messages and checks that subcommands share. TVM is imported only once a command runs."""
+
+import argparse
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import relayx
+from relayx import files
+from relayx.errors import Error
+
+_STEPS = {
+    "Simplify": "simplifying",
+    "Partition": "partitioning",
+    "ExtractFunctions": "extracting regions",
+    "Dispatch": "generating and compiling kernels",
+}
+
+
+def say(message: str) -> None:
+    printable = "".join(char if char.isprintable() else " " for char in message)
+    print(f"relayx: {printable}", file=sys.stderr)
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    """MODEL, --input and --backend."""
+    parser.add_argument(
+        "model", metavar="MODEL", help="ONNX, TFLite, PyTorch's .pt2 or TorchScript, Relay text or TVM's JSON"
+    )
+    parser.add_argument(
+        "-i", "--input", action="append", default=[], type=_shape, metavar="NAME=SHAPE",
+        help="fix an input's shape, as in x=1,3,224,224; repeat for each input",
+    )  # fmt: skip
+    parser.add_argument(
+        "-b", "--backend", action="append", metavar="NAME",
+        help="an installed back end; repeat in order of preference (default: cpu, after cuda for a CUDA target)",
+    )  # fmt: skip
+
+
+def add_build(parser: argparse.ArgumentParser) -> None:
+    """What `add_model` adds, and the other options of `relayx.compile`."""
+    add_model(parser)
+    parser.add_argument(
+        "-t", "--target",
+        help="such as 'llvm -mcpu=x86-64-v3', cuda or nvidia/nvidia-a100 (default: this CPU, all its features)",
+    )  # fmt: skip
+    parser.add_argument(
+        "--precision", choices=["float32", "bfloat16"], default="float32",
+        help="bfloat16 rounds the operands of matmuls and convolutions (default: float32)",
+    )  # fmt: skip
+    parser.add_argument(
+        "--placement", choices=["measure"],
+        help="time the back ends, and give each part to the fastest (default: in order of preference)",
+    )  # fmt: skip
+
+
+def _shape(text: str) -> tuple[str, tuple[int, ...]]:
+    name, _, shape = text.rpartition("=")
+    extents = shape.strip("()[] ").replace("x", " ").replace(",", " ").split()
+    if not name or not all(extent.isdecimal() for extent in extents):
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=SHAPE, as in x=1,3,224,224")
+    return name, tuple(map(int, extents))
+
+
+def load(arguments: argparse.Namespace) -> Any:
+    return relayx.load(arguments.model, dict(arguments.input) or None)
+
+
+def build(arguments: argparse.Namespace, show: Callable[[str], None]) -> Any:
+    """Compile as the options of `add_build` say, and `show` each step."""
+    compile_model = relayx.compile
+    import tvm
+
+    @tvm.instrument.pass_instrument
+    class Reporter:
+        def run_before_pass(self, _: Any, info: Any) -> None:
+            if info.name in _STEPS:
+                show(_STEPS[info.name])
+
+    show("loading")
+    with tvm.transform.PassContext(instruments=[Reporter()]):
+        return compile_model(
+            arguments.model,
+            dict(arguments.input) or None,
+            target=arguments.target,
+            backends=arguments.backend,
+            precision=arguments.precision,
+            placement=arguments.placement,
+        )
+
+
+@contextmanager
+def progress() -> Iterator[Callable[[str], None]]:
+    """Yields a function that shows the current step, if a person is watching."""
+    start, is_watched = time.monotonic(), sys.stderr.isatty()
+
+    def show(step: str) -> None:
+        if is_watched:
+            print(f"\r\x1b[K[{time.monotonic() - start:4.1f} s] {step}...", end="", file=sys.stderr, flush=True)
+
+    try:
+        yield show
+    finally:
+        print("\r\x1b[K" * is_watched, end="", file=sys.stderr, flush=True)
+
+
+def refuse_overwriting(output: str, sources: Sequence[str]) -> None:
+    target = files.check_writable(output)
+    if any(target.exists() and Path(source).exists() and target.samefile(source) for source in sources):
+        raise Error(f"the output {output!r} is also an input; give it another name")

@@ -1,0 +1,37 @@
+"""Which TVM is installed. Its generation is told without importing it."""
+
+import importlib
+import importlib.util
+import re
+from functools import cache
+from pathlib import Path
+
+from relayx.errors import summary
+
+
+def _has_relay() -> bool:
+    try:
+        found = importlib.util.find_spec("tvm")
+    except ValueError:
+        return False
+    return any(Path(folder, "relay").is_dir() for folder in (found and found.submodule_search_locations) or ())
+
+
+HAS_RELAY = _has_relay()
+GENERATION = "relay" if HAS_RELAY else "relax"
+
+
+@cache
+def problem() -> str | None:
+    """Why TVM cannot be used, if it cannot."""
+    remedy = "install relayx[relax] for today's TVM, or relayx[relay] for TVM 0.19 with Relay"
+    try:
+        tvm = importlib.import_module("tvm")
+    except Exception as error:
+        is_absent = isinstance(error, ModuleNotFoundError) and error.name == "tvm"
+        return f"TVM {'is not installed' if is_absent else f'does not import ({summary(error)})'}; {remedy}"
+    if not hasattr(tvm, "IRModule"):
+        return f"the package named tvm is not Apache TVM; {remedy}"
+    if re.match(r"0\.2[0-6]\.", tvm.__version__):
+        return f"TVM {tvm.__version__} has no Relay, and its Relax is older than relayx supports; {remedy}"
+    return None
