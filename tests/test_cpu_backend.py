@@ -8,7 +8,6 @@ from ir import RELAY, assert_close, const, module, op, random, region_ops, run_s
 from oracle import Onnx, kernels
 
 import relayx
-from relayx.backends.cpu import batches, program
 
 
 def batch_norm(g, x, channels):
@@ -113,29 +112,6 @@ def test_attention_is_one_kernel_unless_its_weights_are_wanted_too(queries, mach
     assert g.check(result) == ["attention"]
     if queries == 7:
         assert g.check(result, weights) == ["matmul", "rows", "matmul"]
-
-
-@pytest.mark.parametrize("mixing", [None, "softmax", "constant", "transpose"])
-def test_a_large_batch_goes_in_groups_unless_its_items_meet(mixing, monkeypatch):
-    monkeypatch.setattr(batches, "MOST_ELEMENTS", 2 * 12 * 81)
-    counts = []
-
-    def in_groups(region):
-        counts.append((found := batches.in_groups(region))[1])
-        return found
-
-    monkeypatch.setattr(program, "in_groups", in_groups)
-    g = Onnx()
-    y = g.Relu(batch_norm(g, g.Conv(g.input(6, 3, 9, 9), g.random(6, 3, 3, 3), pads=[1] * 4), 6))
-    y = {
-        None: lambda: g.Softmax(y, axis=1),
-        "softmax": lambda: g.Softmax(y, axis=0),
-        "constant": lambda: g.Add(y, g.random(6, 1, 1, 1)),
-        "transpose": lambda: g.Transpose(y, perm=[1, 0, 2, 3]),
-    }[mixing]()
-    y = g.MaxPool(g.Concat(y, g.Mul(y, g.input(6, 1, 9, 9)), axis=1), kernel_shape=[2, 2])
-    g.check(y, g.Gemm(g.Flatten(g.GlobalAveragePool(y)), g.random(12, 5), g.random(5)))
-    assert counts == [1 if mixing else 3]
 
 
 def test_equal_layers_share_a_kernel():

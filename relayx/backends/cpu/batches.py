@@ -1,16 +1,22 @@
-"""Take a large batch through a region a few items at a time, so that its activations stay in the last cache.
+"""Choose where a large batch goes through a region a few items at a time, so that activations stay in the last cache.
 
-That reads the weights again for each group, so it is done only where an item's activations outweigh them.
+That reads the weights again for each group. So the region is cut into layers, before each convolution or matrix
+product, and each layer gets the group size that makes the traffic with main memory least over the whole region:
+
+    weights, once for each group
+    + results that the cache cannot hold, written and read
+    + all that is alive where the group size changes, written and read
+
+A network's early layers then go in groups, and its late ones read their weights once for the whole batch.
 """
 
-import copy
+import itertools
 import math
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 
 from relayx.backends.contract import Subgraph
 from relayx.backends.cpu.ops.movement import RESHAPES
-from relayx.graph.view import Node, Type
+from relayx.graph.view import Node
 from relayx.graph.vocabulary import HEAVY
 
 #: Elements of a group's largest tensor: with its neighbours, it should fit a last cache of modest size.
@@ -20,30 +26,64 @@ _ELEMENTWISE = """add subtract multiply divide maximum minimum negative abs exp 
     nn.relu nn.leaky_relu nn.prelu nn.silu nn.gelu nn.gelu_tanh""".split()
 
 
-def in_groups(region: Subgraph) -> tuple[Subgraph, int]:
-    """The region for one group, and the number of groups."""
-    values = [node for node in (*region.inputs, *region.nodes) if not node.is_constant and node.type.fields is None]
-    if not all(node.type.is_static and node.shape for node in values) or len({node.shape[0] for node in values}) != 1:
-        return region, 1
-    batch = values[0].shape[0]
-    sizes = {node: math.prod(node.shape) // batch for node in values}
-    weights = sum(math.prod(node.shape) for node in (*region.inputs, *region.nodes) if node.is_constant)
-    fitting = max(MOST_ELEMENTS // max(sizes.values()), 1)
-    items = max(count for count in range(1, min(batch, fitting) + 1) if batch % count == 0)
-    if items == batch or sum(size for node, size in sizes.items() if node.op in HEAVY) <= weights:
-        return region, 1
-    if not all(node in sizes for node in region.outputs) or not all(map(_keeps_items_apart, region.nodes)):
-        return region, 1
+def plan(region: Subgraph) -> list[tuple[Sequence[Node], int]]:
+    """Runs of the region's nodes, each with the number of groups that it takes the batch in."""
+    inputs = [node for node in region.inputs if not node.is_constant]
+    batch = inputs[0].shape[0] if inputs and inputs[0].shape else 1
+    is_static = all(node.type.is_static for node in (*inputs, *region.nodes))
+    are_computed = all(node in region.nodes and _has_batch(node, batch) for node in region.outputs)
+    if batch == 1 or not (is_static and are_computed):
+        return [(region.nodes, 1)]
+    layers = _layers(region.nodes, batch)
+    divisors = [count for count in range(1, math.isqrt(batch) + 1) if batch % count == 0]
+    divisors = sorted({*divisors, *(batch // count for count in divisors)})
+    # For each number of groups in the latest layer: the least traffic so far, and the choices that give it.
+    best: dict[int, tuple[float, tuple[int, ...]]] = {1: (0, ())}
+    for nodes, alive in layers:
+        least, choices = min(best.values())
+        changed = least + 2 * alive, choices
+        counts = divisors if all(_can_group(node, batch) for node in nodes) else [1]
+        before = {groups: min(best.get(groups, changed), changed) for groups in counts}
+        best = {groups: (cost + _traffic(nodes, groups), (*path, groups)) for groups, (cost, path) in before.items()}
+    runs = itertools.groupby(zip(layers, min(best.values())[1], strict=True), key=lambda pair: pair[1])
+    return [([node for (nodes, _), _ in run for node in nodes], groups) for groups, run in runs]
 
-    copies = {node: copy.copy(node) for node in (*region.inputs, *region.nodes)}
-    for node, other in copies.items():
-        other.operands = [copies.get(operand, operand) for operand in node.operands]
-        if node in sizes:
-            other.type = Type((items, *node.shape[1:]), node.dtype)
-    inputs, nodes, outputs = (
-        tuple(map(copies.__getitem__, part)) for part in (region.inputs, region.nodes, region.outputs)
-    )
-    return replace(region, inputs=inputs, nodes=nodes, outputs=outputs), batch // items
+
+def _size(node: Node) -> int:
+    return math.prod(node.shape)
+
+
+def _has_batch(node: Node, batch: int) -> bool:
+    return not node.is_constant and node.shape[:1] == (batch,)
+
+
+def _layers(nodes: Sequence[Node], batch: int) -> list[tuple[list[Node], int]]:
+    """The nodes of each, and the elements that are alive before it. Only tensors with the batch pass a cut."""
+    last_reader = {item: node for node in nodes for item in node.inputs}
+    layers: list[tuple[list[Node], int]] = [([], 0)]
+    alive: set[Node] = set()
+    for node in nodes:
+        if node.op in HEAVY and alive and all(_has_batch(item, batch) for item in alive):
+            layers.append(([], sum(map(_size, alive))))
+        layers[-1][0].append(node)
+        alive -= {item for item in node.inputs if last_reader[item] is node}
+        if node in last_reader and not node.is_constant:
+            alive.add(node)
+    return layers
+
+
+def _traffic(nodes: Sequence[Node], groups: int) -> float:
+    """In elements. Other ops mostly join the kernel of a convolution or a product, and store nothing."""
+    operands = {item for node in nodes for item in node.inputs}
+    weights = sum(_size(item) for item in operands if item.is_constant)
+    largest = max(_size(item) for item in (*operands, *nodes) if not item.is_constant)
+    missed = max(1 - MOST_ELEMENTS * groups / largest, 0)
+    return weights * groups + 2 * missed * sum(_size(node) for node in nodes if node.op in HEAVY)
+
+
+def _can_group(node: Node, batch: int) -> bool:
+    values = [item for item in (node, *node.inputs) if not item.is_constant and item.type.fields is None]
+    return all(_has_batch(item, batch) for item in values) and _keeps_items_apart(node)
 
 
 def _keeps_items_apart(node: Node) -> bool:

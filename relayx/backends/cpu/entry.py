@@ -29,16 +29,32 @@ class Call:
     tensors: list[Tensor]
     #: Of the largest tensor that the kernel computes, stored or not.
     size: Size
+    #: A statement to run before it, in a build for profiling.
+    mark: Any
 
 
-def write_entry(
-    region: Subgraph, results: Sequence[Tensor], calls: Sequence[Call], groups: int
-) -> tuple[Any, list[np.ndarray]]:
-    """The function, and the constants that it takes. The calls are made once for each group of the batch."""
-    touched = list(dict.fromkeys(tensor for call in calls for tensor in call.tensors))
+@dataclass(frozen=True)
+class Loop:
+    """Calls that are made once for each group of the batch."""
+
+    calls: list[Call]
+    groups: int
+    #: For each tensor that is one group's part of a larger one, that one.
+    wholes: dict[Tensor, Tensor]
+
+    def uses(self) -> list[list[Tensor]]:
+        """What must be in memory during each call."""
+        kept = [*self.wholes.values()] if self.groups > 1 else []
+        return [list(dict.fromkeys([*kept, *(self.wholes.get(t, t) for t in call.tensors)])) for call in self.calls]
+
+
+def write_entry(region: Subgraph, results: Sequence[Tensor], loops: Sequence[Loop]) -> tuple[Any, list[np.ndarray]]:
+    """The function, and the constants that it takes."""
+    uses = [tensors for loop in loops for tensors in loop.uses()]
+    touched = list(dict.fromkeys(tensor for tensors in uses for tensor in tensors))
     weights, weight_offsets = _pack([tensor for tensor in touched if isinstance(tensor, Constant)])
     inner = {tensor for tensor in touched if not isinstance(tensor, Constant | Input)} - set(results)
-    size, offsets = workspace.plan([[tensor for tensor in call.tensors if tensor in inner] for call in calls])
+    size, offsets = workspace.plan([[tensor for tensor in tensors if tensor in inner] for tensors in uses])
 
     inputs = [_parameter(f"input{i}", node.type) for i, node in enumerate(region.inputs)]
     packed = [_parameter("weights", Type(weights.shape, "uint8"))] if weights.size else []
@@ -50,16 +66,15 @@ def write_entry(
         for buffer in (*inputs, *packed, *outputs)
     }
 
-    group = tir.Var("group", "int64")
-
-    def address(tensor: Tensor) -> Any:
-        start = group * (tensor.size * np.dtype(tensor.dtype).itemsize) if groups > 1 else 0
+    def address(part: Tensor, loop: Loop, group: Any) -> Any:
+        tensor = loop.wholes.get(part, part)
+        start = group * (part.size * np.dtype(part.dtype).itemsize) if loop.groups > 1 and tensor is not part else 0
         if isinstance(tensor, Input):
             buffer, offset = flat[inputs[tensor.position]], start
         elif tensor in weight_offsets:
             buffer, offset = flat[packed[0]], weight_offsets[tensor]
         elif tensor in offsets:
-            buffer, offset = scratch, offsets[tensor]
+            buffer, offset = scratch, offsets[tensor] + start
         else:
             buffer, offset = flat[outputs[results.index(tensor)]], start
         return tir.address_of(tir.BufferLoad(buffer, [term(offset, "int64")]))
@@ -67,14 +82,21 @@ def write_entry(
     # A kernel that fails has recorded its message, and the workspace must still be given back.
     status = compat.flat_buffer("status", 1, "int32", scope="local")
     failed = tir.BufferLoad(status, [0])
-    steps = []
-    for call in calls:
-        result = compat.call_function(call.kernel, [*map(address, call.tensors), *region.variables], "int32")
-        steps.append(tir.IfThenElse(failed == 0, tir.BufferStore(status, result, [0]), None))
-    body = tir.For(group, term(0, "int64"), term(groups, "int64"), tir.ForKind.SERIAL, compat.sequence(steps))
+
+    def run(loop: Loop) -> Any:
+        group, steps = tir.Var("group", "int64"), []
+        for call in loop.calls:
+            arguments = [*(address(tensor, loop, group) for tensor in call.tensors), *region.variables]
+            step = tir.BufferStore(status, compat.call_function(call.kernel, arguments, "int32"), [0])
+            steps += [] if call.mark is None else [call.mark]
+            steps.append(tir.IfThenElse(failed == 0, step, None))
+        return tir.For(group, term(0, "int64"), term(loop.groups, "int64"), tir.ForKind.SERIAL, compat.sequence(steps))
+
+    body = compat.sequence([*map(run, loops)])
     body = compat.allocate(scratch, body, on_stack=False) if offsets else body
     rethrow = tir.IfThenElse(failed != 0, tir.Evaluate(tir.tvm_throw_last_error()), None)
-    guards = _guards(region, [*(tensor.size for tensor in touched), *(call.size for call in calls)])
+    computed = [call.size for loop in loops for call in loop.calls]
+    guards = _guards(region, [*(tensor.size for tensor in touched), *computed])
     body = compat.allocate(
         status, tir.SeqStmt([*guards, tir.BufferStore(status, term(0), [0]), body, rethrow]), on_stack=True
     )

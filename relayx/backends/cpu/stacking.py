@@ -44,5 +44,5 @@ def _stacked(products: Sequence[Matmul]) -> Matmul:
     stacked = Matmul(
         first.size * count, first.dtype, (data.broadcast((count, *data.shape[1:])), constant(weights)), bias
     )
-    stacked.order = first.order
+    stacked.order, stacked.nodes = first.order, tuple(node for product in products for node in product.nodes)
     return stacked

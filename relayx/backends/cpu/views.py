@@ -16,6 +16,7 @@ import numpy as np
 
 from relayx.backends.cpu.extents import Size, Span, divides, estimate, gcd, is_static, require_equal, term
 from relayx.compat import tir
+from relayx.graph.view import Node
 
 Axis = tuple[tuple[Size, Size], ...]
 
@@ -32,6 +33,8 @@ class Tensor:
     #: Tensors are created after their operands, so this is a topological order. One that stands in for
     #: another takes over its first number.
     order: tuple[int, int] = field(default_factory=lambda: (next(_created), next(_created)), init=False)
+    #: The ops that it computes, wholly or in part.
+    nodes: tuple[Node, ...] = field(default=(), kw_only=True)
 
     def view(self, shape: Sequence[Size]) -> View:
         strides = [math.prod(shape[i + 1 :]) for i in range(len(shape))]

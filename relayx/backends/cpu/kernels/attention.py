@@ -37,6 +37,10 @@ class Attention:
     def size(self) -> Size:
         return self.scores.size
 
+    @property
+    def members(self) -> list[Tensor]:
+        return [*self.scores.members, *self.weights.members, *self.result.members]
+
 
 def join(kernels: Sequence[Kernel], results: Sequence[Tensor]) -> list[Kernel | Attention]:
     """The kernels, with each three that form an attention as one, where the last of them stood."""
