@@ -92,4 +92,4 @@ def test_marks_name_the_ops_that_are_folded_stacked_and_fused():
 def test_marks_run_for_each_group(plans):
     g = Onnx()
     ran = marks_of(g, *narrow_in_the_middle(g))
-    assert sum(ops.count("nn.conv2d") for _, ops in ran) == 4 * 4 + 2 + 4 * 3
+    assert [ran.count(kernel) for kernel in ran if "nn.max_pool2d" in kernel[1]] == [4] * 4
