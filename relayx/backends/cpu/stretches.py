@@ -71,7 +71,7 @@ def _operands(
 ) -> dict[Node, Any]:
     """Views of the constants that a stretch reads, and of one group's part of earlier values. Adds to `wholes`."""
     values: dict[Node, View] = {}
-    for node in dict.fromkeys(item for node in nodes for item in node.inputs):
+    for node in dict.fromkeys(item for reader in nodes for item in reader.inputs):
         if node.is_constant:
             values[node] = constant(node.value)
         elif border := borders.get(node):
