@@ -58,6 +58,25 @@ class Refusal:
 
 
 @dataclass(frozen=True)
+class Choice:
+    """Why an op that several back ends accept went to one of them."""
+
+    function: str
+    op: str
+    #: The node's layer in the source model, if it has one.
+    source: str
+    #: None if it stayed on the host.
+    backend: str | None
+    #: What the part that holds the op costs on each back end: seconds, or the cost function's unit.
+    costs: Mapping[str, float]
+    #: The same in words, with whatever else decided.
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.op} in {self.source or self.function} went to {self.backend or 'the host'}: {self.reason}"
+
+
+@dataclass(frozen=True)
 class Rewrite:
     """One firing or refusal of a rule."""
 

@@ -26,6 +26,8 @@ ANY_ARRAYS = "relayx.any_arrays"
 REFUSALS = "relayx.refusals"
 #: On a module: the firings and refusals of rules, as JSON in a tensor of bytes, which printing leaves out.
 REWRITES = "relayx.rewrites"
+#: On a module: the choices of a measured placement, stored as the rewrites are.
+CHOICES = "relayx.choices"
 
 #: A function with one of these belongs to a back end, so the functions inside it are its composites.
 OWNED = (BACKEND, "Compiler", "Codegen")
