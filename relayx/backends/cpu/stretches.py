@@ -44,7 +44,8 @@ def lower_in_stretches(region: Subgraph) -> tuple[list[Stretch], list[Tensor]]:
         for node, view in input_views(region).items()
         if not node.is_constant
     }
-    stretches, outputs = [], {}
+    stretches = []
+    outputs: dict[int, Tensor] = {}
     for number, (nodes, groups) in enumerate(plan):
         wholes: dict[Tensor, Tensor] = {}
         values = _operands(nodes, groups, borders, wholes)
