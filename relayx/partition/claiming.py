@@ -73,6 +73,19 @@ class Claims:
             if root.is_op and root not in self.owner:
                 self._try_op(backend, root)
 
+    def offers(self, backend: Claimant) -> Iterator[Claim]:
+        """Every claim that a back end could make on what is still free. They may overlap one another."""
+        matchers = [(name, Matcher(name, form), check) for name, form, check in backend.patterns]
+        for root in self._roots:
+            found = [
+                (Claim(backend, match, is_composite=True), check)
+                for name, matcher, check in matchers
+                for match in _matches(backend.name, name, matcher, root)
+            ]
+            for claim, check in found + (_singles(backend, root) if root.is_op else []):
+                if not (self._objection(claim) or _ask(backend.name, check, claim.match)):
+                    yield claim
+
     def release(self, nodes: Sequence[Node]) -> None:
         for node in nodes:
             self.owner.pop(node, None)
@@ -92,12 +105,11 @@ class Claims:
             self.refuse(miss.covered, Reason(backend.name, name, "pattern", miss.detail, len(miss.covered)))
 
     def _try_op(self, backend: Claimant, node: Node) -> None:
-        names = sorted(spellings(node.native_op or node.op) & backend.ops.keys())
-        for name in names:
-            match = Match(node.op, (node,), tuple(node.inputs))
-            if self._offer(Claim(backend, match, is_composite=False), backend.ops[name]):
+        singles = _singles(backend, node)
+        for claim, check in singles:
+            if self._offer(claim, check):
                 return
-        if not names:
+        if not singles:
             self.refuse([node], Reason(backend.name, None, "op", f"{node.op} is not supported"))
 
     def _offer(self, claim: Claim, check: Check | None) -> bool:
@@ -140,6 +152,12 @@ class Claims:
                     if backend.extents and not tensor.has_only(backend.extents):
                         return "shape", "a shape is not known at compile time"
         return None
+
+
+def _singles(backend: Claimant, node: Node) -> list[tuple[Claim, Check | None]]:
+    """A claim on the op alone, and its check, for each name under which the back end lists it."""
+    names = sorted(spellings(node.native_op or node.op) & backend.ops.keys())
+    return [(Claim(backend, Match(node.op, (node,), tuple(node.inputs)), False), backend.ops[name]) for name in names]
 
 
 def _matches(backend: str, name: str, matcher: Matcher, root: Node) -> Iterator[Match]:

@@ -1,24 +1,26 @@
 """From a graph and back ends to the groups that become regions."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from relayx.graph import marks
 from relayx.graph.edits import Group, Refusal
 from relayx.graph.forms import Match
 from relayx.graph.view import Graph, Node
 from relayx.graph.vocabulary import HEAVY
-from relayx.partition.claiming import Claimant, Claims, Reason
+from relayx.partition.claiming import Claim, Claimant, Claims, Reason
 from relayx.partition.merging import Unit, merge_regions
 from relayx.partition.naming import composite_name
 
 
-def plan(function: str, graph: Graph, backends: Sequence[Claimant]) -> tuple[dict[Graph, list[Group]], list[Refusal]]:
+def plan(
+    function: str, graph: Graph, claims_on: Callable[[Graph], Claims]
+) -> tuple[dict[Graph, list[Group]], list[Refusal]]:
     """The regions of a function and of its branches and closures, and why the other ops were left."""
     groups: dict[Graph, list[Group]] = {}
     refusals = []
     for part in open_graphs(graph):
-        claims, regions = _regions(part, backends)
-        if regions:
+        claims = claims_on(part)
+        if regions := merge_regions(part, claims.owner):
             groups[part] = [_group(region) for region in regions]
         for node, reason in sorted(claims.reasons.items(), key=lambda item: item[0].index):
             refusals.append(
@@ -46,18 +48,25 @@ def open_graphs(graph: Graph) -> Iterator[Graph]:
                 stack += reversed(node.bodies)
 
 
-def _regions(graph: Graph, backends: Sequence[Claimant]) -> tuple[Claims, list[Unit]]:
+def claim(graph: Graph, backends: Sequence[Claimant], placed: Mapping[Node, Claim] | None = None) -> Claims:
+    """Each back end in turn takes what is free, after the claims that are `placed` already."""
     claims = Claims(graph)
+    if placed:
+        claims.owner.update((node, placed[node]) for node in graph.nodes if node in placed)
+        for backend in backends:
+            _drop_light_regions(graph, claims, backend)
     for backend in backends:
         claims.offer_to(backend)
-        if backend.heavy_only:
-            # Dropped now, the light regions are still there for the next back end to take.
-            for region in merge_regions(graph, claims.owner):
-                if region.backend is backend and not any(node.op in HEAVY for node in region.nodes):
-                    claims.release(region.nodes)
-                    reason = Reason(backend.name, None, "light", "its region would hold no heavy op")
-                    claims.refuse(region.nodes, reason)
-    return claims, merge_regions(graph, claims.owner)
+        # Dropped now, they are still there for the next back end to take.
+        _drop_light_regions(graph, claims, backend)
+    return claims
+
+
+def _drop_light_regions(graph: Graph, claims: Claims, backend: Claimant) -> None:
+    for region in merge_regions(graph, claims.owner) if backend.heavy_only else ():
+        if region.backend is backend and not any(node.op in HEAVY for node in region.nodes):
+            claims.release(region.nodes)
+            claims.refuse(region.nodes, Reason(backend.name, None, "light", "its region would hold no heavy op"))
 
 
 def _group(region: Unit) -> Group:

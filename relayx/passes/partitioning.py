@@ -2,7 +2,7 @@
 
 import difflib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import astuple
 from typing import Any
 
@@ -17,19 +17,25 @@ from relayx.graph import marks, vocabulary
 from relayx.graph.edits import Edits, Refusal
 from relayx.graph.forms import Apply, Form
 from relayx.graph.view import Graph, Symbolic
-from relayx.partition.claiming import Claimant
-from relayx.partition.planning import plan
+from relayx.partition.claiming import Claimant, Claims
+from relayx.partition.planning import claim, plan
 
 
 def partition(mod: Any, backends: Sequence[Backend]) -> Any:
     dialect = dialects.of(mod)
     claimants = [claimant(backend, dialect) for backend in backends]
     mod, graphs = dialect.read_typed(mod, Graph.walk)
+    return grouped(mod, graphs, lambda graph: claim(graph, claimants))
+
+
+def grouped(mod: Any, graphs: Mapping[str, Graph], claims_on: Callable[[Graph], Claims]) -> Any:
+    """The module with the claims on each of its open graphs merged into regions."""
+    dialect = dialects.of(mod)
     functions = {}
     refused: list[Refusal] = []
     for name, graph in graphs.items():
         if not is_grouped(mod, name):
-            groups, reasons = plan(name, graph, claimants)
+            groups, reasons = plan(name, graph, claims_on)
             refused += reasons
             if groups:
                 functions[name] = Rewriter(dialect.builder(), Edits(groups)).function(mod[name], graph)

@@ -1,5 +1,50 @@
 """Placement by measurement: where several back ends accept a part of the graph, the cheapest gets it."""
 
-from relayx.placement.records import choices
+import warnings
+from collections.abc import Sequence
+from typing import Any
 
-__all__ = ["choices"]
+import tvm
+
+from relayx import targets
+from relayx.backends.contract import Backend
+from relayx.errors import Error
+from relayx.placement.bench import Bench, Build
+from relayx.placement.pricing import by_price
+from relayx.placement.records import choices
+from relayx.placement.search import Search
+from relayx.placement.settings import Measure
+from relayx.placement.subject import Subject
+
+__all__ = ["Measure", "choices", "partition"]
+
+
+def partition(mod: Any, backends: Sequence[Backend], placement: Any, build: Build, target: Any, precision: str) -> Any:
+    """What `Partition` does, but by cost. `build(mod, backends)` compiles a module for `target` and `precision`."""
+    if isinstance(placement, str) and placement == "measure":
+        placement = Measure()
+    if not isinstance(placement, Measure):
+        raise Error(f"`placement` is None, 'measure' or a relayx.Measure(...), not {placement!r}")
+    if len(backends) < 2:
+        warnings.warn("measured placement has no back ends to choose between; list several in `backends`", stacklevel=3)
+    elif placement.cost is None:
+        _check_runs_here(target)
+
+    def run(mod: Any, _context: Any) -> Any:
+        subject = Subject(mod, backends)
+        if placement.cost is not None:
+            return by_price(subject, placement.cost, placement.border)
+        with Bench(placement, backends, build, target, precision) as bench:
+            return Search(subject, bench).run()
+
+    return tvm.transform.module_pass(run, opt_level=0, name="Partition")(mod)
+
+
+def _check_runs_here(target: Any) -> None:
+    if target.kind.name == "llvm" and not (
+        targets.architecture(target) == targets.architecture() and targets.features(target) <= targets.host_features()
+    ):
+        raise Error(
+            "measured placement runs the model, and this machine cannot run code for that target; "
+            "compile on the target machine, or give relayx.Measure a `cost` function"
+        )
