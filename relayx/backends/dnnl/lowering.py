@@ -1,0 +1,81 @@
+"""Lower a region to steps. Whether the back end takes an op is found by lowering it alone."""
+
+import math
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+from relayx.backends.contract import Subgraph
+from relayx.backends.dnnl.ops import OPS
+from relayx.backends.dnnl.patterns import COMPOSITES, INPUT
+from relayx.backends.dnnl.steps import Operand, Step, Unsupported, Value, shape_of
+from relayx.graph.forms import Match
+from relayx.graph.view import Node, Type
+
+_MOST_AXES = 6
+#: oneDNN's kernels compute offsets in bytes with 32 bits.
+_MOST_ELEMENTS = 1 << 29
+
+
+def check(match: Match) -> str | None:
+    node = match.root
+    for kind in (kind for item in (node, *node.inputs) for kind in item.type.tensors()):
+        shape = kind.shape or ()
+        if not 0 < math.prod(shape) < _MOST_ELEMENTS or len(shape) > _MOST_AXES:
+            return f"a tensor of shape {shape} is empty, too large or has over {_MOST_AXES} axes"
+    try:
+        OPS[node.op](node, *(_constant(item) if item.is_constant else _input(item.type) for item in node.inputs))
+    except Unsupported as error:
+        return str(error)
+    return None
+
+
+def lower(region: Subgraph) -> list[Operand]:
+    """A value for each output."""
+    matches = {match.root: match for match in region.matches}
+    inner = {node for match in region.matches for node in match.nodes[:-1] if node.is_op}
+    reads = {node: _reads(node, matches.get(node)) for node in region.nodes if node not in inner}
+    uses = Counter([*region.outputs, *(source for sources in reads.values() for source in sources)])
+    values: dict[Node, Any] = {}
+    for position, node in enumerate(region.inputs):
+        values[node] = _constant(node) if node.is_constant else _input(node.type, position)
+    for node, sources in reads.items():
+        operands = [values[source] for source in sources]
+        if node.is_constant:
+            value: Any = _constant(node)
+        elif node.op == "tuple":
+            value = operands
+        elif node.op == "tuple_item":
+            value = operands[0][node.attrs["index"]]
+        else:
+            match = matches[node]
+            is_composite = INPUT in match.bindings
+            value = COMPOSITES[match.name](match, *operands) if is_composite else OPS[node.op](node, *operands)
+            if isinstance(first := _flat(value)[0], Value):
+                first.step.nodes += match.nodes
+        values[node] = _shared(value) if uses[node] > 1 or isinstance(value, list) else value
+    return _flat([values[node] for node in region.outputs])
+
+
+def _reads(node: Node, match: Match | None) -> list[Node]:
+    return [match[INPUT]] if match and INPUT in match.bindings else node.inputs
+
+
+def _constant(node: Node) -> Operand:
+    return node.value.reshape(shape_of(node))
+
+
+def _input(kind: Type, position: int = 0) -> Any:
+    if kind.fields is not None:
+        return [*map(_input, kind.fields)]
+    return Step("input", [], kind.shape or (1,), {"position": position}).result
+
+
+def _shared(value: Any) -> Any:
+    if isinstance(value, list):
+        return [*map(_shared, value)]
+    return replace(value, is_shared=True) if isinstance(value, Value) else value
+
+
+def _flat(value: Any) -> list[Operand]:
+    return [leaf for item in value for leaf in _flat(item)] if isinstance(value, list) else [value]

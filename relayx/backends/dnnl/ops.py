@@ -1,0 +1,222 @@
+"""Each op that the back end takes, as a function from the node and its operands to a value."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from relayx.backends.dnnl.steps import Operand, Step, Unsupported, Value, binary, inverse, shape_of, unary
+from relayx.graph.view import Node
+
+_RANKS = (1, 2, 3)
+
+
+def _order(node: Node, key: str, first: str) -> list[int]:
+    """The transpose from one of the node's layouts to oneDNN's order, which has the spatial axes last."""
+    layout, wanted = node.attrs[key], first + "DHW"[5 - len(node.shape) :]
+    if sorted(layout) != sorted(wanted):
+        raise Unsupported(f"the layout {layout} is not supported")
+    return [layout.index(letter) for letter in wanted]
+
+
+def _padding(node: Node) -> tuple[Sequence[int], Sequence[int]]:
+    padding = node.attrs["padding"]
+    if min(padding) < 0:
+        raise Unsupported("its padding is negative")
+    return padding[: len(padding) // 2], padding[len(padding) // 2 :]
+
+
+def _with_bias(op: str, x: Operand, weights: Operand, shape: Sequence[int], **fields: Any) -> Value:
+    return Step(op, [x, weights, np.zeros(shape[1], np.float32)], tuple(shape), fields, {"add": 2}).result
+
+
+def _convolution(node: Node, x: Operand, weights: Operand) -> Operand:
+    attrs, order = node.attrs, _order(node, "out_layout", "NC")
+    x, weights = x.transpose(_order(node, "data_layout", "NC")), weights.transpose(_order(node, "kernel_layout", "OI"))
+    shape, groups, window = [node.shape[axis] for axis in order], attrs["groups"], weights.shape[2:]
+    grouped = (groups, shape[1] // groups, x.shape[1] // groups, *window)
+    if math.prod(grouped) != math.prod(weights.shape) or shape[1] % groups or x.shape[1] % groups:
+        raise Unsupported("its weights do not fit its groups")
+    before, after = _padding(node)
+    for size, dilation, *pads in zip(window, attrs["dilation"], before, after, strict=True):
+        if max(pads) > (size - 1) * dilation:
+            raise Unsupported("its padding is as wide as its window")
+    fields = {"strides": attrs["strides"], "dilation": attrs["dilation"], "before": before, "after": after}
+    result = _with_bias("convolution", x, weights.reshape(grouped[groups == 1 :]), shape, **fields)
+    return result.transpose(inverse(order))
+
+
+def _matmul(node: Node, left: Operand, right: Operand) -> Operand:
+    def swapped(x: Operand) -> Operand:
+        rank = len(x.shape)
+        return x.transpose([*range(rank - 2), rank - 1, rank - 2])
+
+    def matrices(x: Operand, is_transposed: bool, as_vector: tuple[int, int]) -> Operand:
+        return x.reshape(as_vector) if len(x.shape) == 1 else swapped(x) if is_transposed else x
+
+    left = matrices(left, node.attrs["transpose_a"], (1, left.shape[0]))
+    right = matrices(right, node.attrs["transpose_b"], (right.shape[0], 1))
+    depth, columns = right.shape[-2:]
+    if isinstance(right, np.ndarray) and right.size == depth * columns:
+        rows = math.prod(left.shape[:-1])
+        result = _with_bias("inner_product", left.reshape((rows, depth)), right.reshape(depth, -1).T, (rows, columns))
+        return result.reshape(shape_of(node))
+    shape = (*np.broadcast_shapes(left.shape[:-2], right.shape[:-2]), left.shape[-2], columns)
+    operands = [x.reshape((1,) * (len(shape) - len(x.shape)) + x.shape) for x in (left, right)]
+    return Step("matmul", operands, shape).result.reshape(shape_of(node))
+
+
+def _pool(node: Node, x: Operand) -> Operand:
+    attrs, order = node.attrs, _order(node, "layout", "NC")
+    if attrs["out_layout"] != attrs["layout"]:
+        raise Unsupported("it changes the layout")
+    x, shape = x.transpose(order), tuple(node.shape[axis] for axis in order)
+    fields = _sliding(node, x.shape[2:], shape[2:]) if "pool_size" in attrs else _even(x.shape[2:], shape[2:])
+    return Step("pooling", [x], shape, {"max": "max" in node.op, **fields}).result.transpose(inverse(order))
+
+
+def _sliding(node: Node, extents: Sequence[int], counts: Sequence[int]) -> dict[str, Any]:
+    attrs, (before, declared) = node.attrs, _padding(node)
+    window, strides = attrs["pool_size"] * (len(extents) // len(attrs["pool_size"])), attrs["strides"]
+    if max(attrs["dilation"]) > 1:
+        raise Unsupported("its window is dilated")
+    # With `ceil_mode` the last window may reach beyond the padding.
+    reach = (np.array(counts) - 1) * strides + window - before - extents
+    after = np.maximum(reach, declared)
+    if np.any(np.maximum(before, after) >= window):
+        raise Unsupported("its padding is as wide as its window")
+    if np.any((np.array(extents) + before + after - window) // strides + 1 != counts):
+        raise Unsupported("it leaves out its last window")
+    is_padded = "avg" in node.op and bool(attrs["count_include_pad"]) and any(attrs["padding"])
+    if is_padded and np.any(reach > declared):
+        raise Unsupported("it counts its padding, but not what its last window covers beyond that")
+    return {"window": window, "strides": strides, "before": before, "after": after.tolist(), "padded": is_padded}
+
+
+def _even(extents: Sequence[int], counts: Sequence[int]) -> dict[str, Any]:
+    if np.any(np.remainder(extents, counts)):
+        raise Unsupported("its windows differ in size")
+    window, none = np.floor_divide(extents, counts).tolist(), [0] * len(extents)
+    return {"window": window, "strides": window, "before": none, "after": none}
+
+
+def _as_rows(x: Operand, axes: Sequence[int]) -> tuple[Operand, Callable[[Operand], Operand]]:
+    """A matrix whose rows run along these axes, and the way back."""
+    axes = [axis % len(x.shape) for axis in axes]
+    order = [axis for axis in range(len(x.shape)) if axis not in axes] + axes
+    moved, length = x.transpose(order), math.prod(x.shape[axis] for axis in axes)
+    rows = moved.reshape((math.prod(x.shape) // length, length))
+    return rows, lambda result: result.reshape(moved.shape).transpose(inverse(order))
+
+
+def _softmax(node: Node, x: Operand) -> Operand:
+    rows, back = _as_rows(x, [node.attrs["axis"]])
+    return back(Step("softmax", [rows], rows.shape, {"log": "log" in node.op}).result)
+
+
+def standardise(x: Operand, axes: Sequence[int], epsilon: float) -> Operand:
+    rows, back = _as_rows(x, axes)
+    inputs: list[Operand] = [rows, np.ones(rows.shape[1], np.float32), np.zeros(rows.shape[1], np.float32)]
+    return back(Step("layer_norm", inputs, rows.shape, {"epsilon": float(epsilon)}, {"mul": 1, "add": 2}).result)
+
+
+def _layer_norm(node: Node, x: Operand, gamma: Operand, beta: Operand) -> Operand:
+    axes = [axis % len(x.shape) for axis in node.attrs["axes"]]
+    if axes != sorted(axes):
+        raise Unsupported("its axes are out of order")
+    over = [extent if axis in axes else 1 for axis, extent in enumerate(x.shape)]
+    result = standardise(x, axes, node.attrs["epsilon"])
+    result = binary("mul", result, gamma.reshape(over)) if node.attrs["scale"] else result
+    return binary("add", result, beta.reshape(over)) if node.attrs["center"] else result
+
+
+def _batch_norm(node: Node, x: Operand, *statistics: Operand) -> list[Operand]:
+    attrs = node.attrs
+    if attrs["training"] or not all(isinstance(item, np.ndarray) for item in statistics):
+        raise Unsupported("its statistics are not constant")
+    gamma, beta, mean, variance = (np.asarray(_along(item, attrs["axis"], x)) for item in statistics)
+    with np.errstate(all="ignore"):
+        scale = (gamma if attrs["scale"] else 1) / np.sqrt(variance.astype(np.float64) + attrs["epsilon"])
+    result = binary("mul", binary("sub", x, mean), scale.astype(np.float32))
+    return [binary("add", result, beta) if attrs["center"] else result, *statistics[2:]]
+
+
+def _reduce(node: Node, x: Operand) -> Operand:
+    axes = list(node.attrs["axis"])
+    if math.prod(x.shape) == math.prod(node.shape):
+        return x.reshape(shape_of(node))
+    if node.op == "mean" and len(axes) in (2, 3) and axes == list(range(2, len(x.shape))):
+        # Pooling reads a blocked layout as it is.
+        step = Step("pooling", [x], (*x.shape[:2], *[1] * len(axes)), _even(x.shape[2:], [1] * len(axes)))
+    else:
+        rows, _ = _as_rows(x, axes)
+        step = Step("reduction", [rows], (rows.shape[0], 1), {"mean": node.op == "mean"})
+    return step.result.reshape(shape_of(node))
+
+
+def _concatenate(node: Node, parts: Sequence[Operand]) -> Operand:
+    if node.attrs["axis"] is None:
+        raise Unsupported("it has no axis")
+    return Step("concat", list(parts), node.shape, {"axis": node.attrs["axis"] % len(node.shape)}).result
+
+
+def _along(vector: Operand, axis: int, x: Operand) -> Operand:
+    return vector.reshape([math.prod(vector.shape)] + [1] * (len(x.shape) - 1 - axis % len(x.shape)))
+
+
+def _arithmetic(op: str, node: Node, x: Operand, y: Operand) -> Operand:
+    return binary(op, x, _along(y, node.attrs["axis"], x) if "axis" in node.attrs else y)
+
+
+def _clip(node: Node, x: Operand) -> Operand:
+    low, high = node.attrs["a_min"], node.attrs["a_max"]
+    if not (isinstance(low, int | float) and isinstance(high, int | float) and low <= high):
+        raise Unsupported("its bounds are not two numbers in order")
+    return unary("clip", x, low, high)
+
+
+def _power(node: Node, x: Operand, exponent: Operand) -> Operand:
+    if not (isinstance(exponent, np.ndarray) and exponent.size == 1 and exponent.item() == 2):
+        raise Unsupported("its exponent is not 2")
+    return unary("square", x).reshape(shape_of(node))
+
+
+def _function(op: str, alpha: float = 0.0) -> Callable[[Node, Operand], Operand]:
+    return lambda _, x: unary(op, x, alpha)
+
+
+OPS: dict[str, Callable[..., Any]] = {
+    **{f"nn.conv{rank}d": _convolution for rank in _RANKS},
+    "matmul": _matmul,
+    **{f"nn.{kind}_pool{rank}d": _pool for kind in ("max", "avg", "adaptive_max", "adaptive_avg") for rank in _RANKS},
+    "nn.global_avg_pool2d": _pool,
+    "nn.global_max_pool2d": _pool,
+    "nn.softmax": _softmax,
+    "nn.log_softmax": _softmax,
+    "nn.layer_norm": _layer_norm,
+    "nn.batch_norm": _batch_norm,
+    "mean": _reduce,
+    "sum": _reduce,
+    "add": partial(_arithmetic, "add"),
+    "subtract": partial(_arithmetic, "sub"),
+    "multiply": partial(_arithmetic, "mul"),
+    "divide": partial(_arithmetic, "div"),
+    "power": _power,
+    "clip": _clip,
+    "nn.leaky_relu": lambda node, x: unary("relu", x, node.attrs["alpha"]),
+    "nn.relu": _function("relu"),
+    "nn.gelu": _function("gelu_erf"),
+    "nn.gelu_tanh": _function("gelu_tanh"),
+    "nn.silu": _function("swish", 1),
+    "sigmoid": _function("logistic"),
+    "negative": _function("linear", -1),
+    **{name: _function(name) for name in ("tanh", "sqrt", "square", "abs")},
+    **dict.fromkeys(
+        ("reshape", "squeeze", "expand_dims", "flatten", "nn.batch_flatten", "copy"),
+        lambda node, x: x.reshape(shape_of(node)),
+    ),
+    "transpose": lambda node, x: x.transpose(node.attrs["axes"] or [0]),
+    "concatenate": _concatenate,
+}
