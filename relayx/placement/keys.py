@@ -1,6 +1,7 @@
 """What a timing depends on, as text. Names and the values of weights are left out, so equal regions look alike."""
 
 import hashlib
+import importlib
 import math
 import platform
 from collections.abc import Iterable, Mapping
@@ -11,7 +12,6 @@ from typing import Any
 
 import tvm
 
-import relayx
 from relayx import compat, targets, threads
 from relayx.backends.contract import Backend
 from relayx.graph.view import Node
@@ -28,7 +28,8 @@ def digest(*parts: Any) -> str:
 
 def of_machine(target: Any, precision: str) -> str:
     cpu = _cpu_model(), sorted(targets.host_features()), threads.run(tvm.runtime.num_threads)
-    return digest(cpu, targets.to_text(target), precision, compat.GENERATION, tvm.__version__, relayx.__version__)
+    versions = compat.GENERATION, tvm.__version__, importlib.import_module("relayx").__version__
+    return digest(cpu, targets.to_text(target), precision, versions)
 
 
 def of_backend(backend: Backend) -> str:
