@@ -9,7 +9,7 @@ endif
 TOOLS = .venvs/$(lastword $(TVM))/bin
 PYTHONS = $(TVM:%=--python .venvs/%/bin/python)
 
-.PHONY: demo test lint benchmark clean
+.PHONY: demo test lint docs benchmark clean
 .SECONDARY:
 
 demo: $(TVM:%=.venvs/%/demo.installed)
@@ -27,15 +27,19 @@ lint: .venvs/$(lastword $(TVM))/test.installed
 	$(TOOLS)/mypy
 	$(TOOLS)/lint-imports --no-cache
 
+docs: .venvs/$(lastword $(TVM))/docs.installed
+	$(TOOLS)/sphinx-build --quiet --fail-on-warning --keep-going docs build/docs
+
 benchmark: $(TVM:%=.venvs/%/benchmark.installed)
 	$(TOOLS)/python -m benchmarks.speed $(PYTHONS) --rounds 9 --chart docs/speed.svg
 	$(TOOLS)/python -m benchmarks.scaling $(PYTHONS) --rounds 5
 	$(TOOLS)/python -m benchmarks.cell $(PYTHONS)
+	$(TOOLS)/python -m benchmarks.dynamo $(PYTHONS) --rounds 9
 	set -e; for tvm in $(TVM); do .venvs/$$tvm/bin/python -m benchmarks.partitioning; done
 	set -e; for tvm in $(TVM); do .venvs/$$tvm/bin/python -m benchmarks.loading; done
 
 clean:
-	rm -rf .venvs build dist
+	rm -rf .venvs build dist docs/tutorials
 
 # .venvs/GENERATION/EXTRA.installed records that the environment has that extra.
 .venvs/%.installed: pyproject.toml

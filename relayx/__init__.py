@@ -72,7 +72,7 @@ def __getattr__(name: str) -> Any:
     """Without TVM the package still imports, so that `Error` can be caught and the command can explain."""
     if name not in _HOMES:
         raise AttributeError(f"module 'relayx' has no attribute {name!r}")
-    if problem := _installation.problem():
+    if name != "Model" and (problem := _installation.problem()):
         raise Error(problem)
     home = _importlib.import_module(f"relayx.{_HOMES[name]}")
     return globals().setdefault(name, home if _HOMES[name] == name else getattr(home, name))

@@ -8,24 +8,24 @@ import zipfile
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import tvm
 
-from relayx import compat, dialects, files, targets, weights
-from relayx.backends import registry
+from relayx import files, installation, pages, processor, runtime
 from relayx.calling import Shortcut
-from relayx.dialects.base import Executable
 from relayx.errors import Error, summary
+from relayx.runtime import cuda
+from relayx.runtime.base import HOST, Device, Executable, Library
 from relayx.signature import Port
 
 FORMAT_VERSION = 2
-_SINCE_VERSION_1: dict[str, Any] = {"runtimes": []}
 _MANIFEST = "relayx.json"
 _SOURCES = "sources.json"
 _LIBRARY = "model.so"
+_BINARIES = "cuda/"
 _CHUNK = 1 << 20
 _AGAIN = "compile the model again"
 
@@ -41,36 +41,39 @@ class Manifest:
     shortcut: Shortcut | None
     #: The back ends whose `runtime` must be called before the code is loaded.
     runtimes: list[str]
+    #: The earliest CUDA architecture that it runs on, if it needs a GPU.
+    gpu: str | None
+    #: Those of the virtual machine, in order.
+    devices: list[Device]
+    #: The device of each input, then of each weight.
+    places: list[Device]
 
 
 @dataclass(frozen=True)
 class Contents:
-    """A compiled model. What only saving or inspection needs is made on demand."""
+    """A compiled model. What only running, saving or inspection needs is made on demand."""
 
     manifest: Manifest
-    executable: Executable
+    executable: Callable[[], Executable]
     #: Passed to the executable after the inputs.
     weights: Sequence[np.ndarray]
-    library: Callable[[], bytes]
+    library: Callable[[], Library]
     #: The generated code of each region.
     sources: Callable[[], dict[str, str]]
 
 
-def export(executable: Executable) -> bytes:
-    """The executable as a shared library."""
-    with tempfile.TemporaryDirectory(prefix="relayx-") as folder:
-        executable.export(Path(folder, _LIBRARY))
-        return Path(folder, _LIBRARY).read_bytes()
-
-
 def write(path: str | os.PathLike[str], contents: Contents) -> None:
     manifest, arrays = contents.manifest, contents.weights
+    files.check_writable(path)
+    library = contents.library()
     fields = {"format_version": FORMAT_VERSION, **asdict(manifest)}
     fields["weights"] = [{"shape": array.shape, "dtype": str(array.dtype)} for array in arrays]
     with files.replacing(path) as file, zipfile.ZipFile(file, "w") as archive:
         archive.writestr(_MANIFEST, json.dumps(fields, indent=1))
         archive.writestr(_SOURCES, json.dumps(contents.sources()), zipfile.ZIP_DEFLATED, 1)
-        archive.writestr(_LIBRARY, contents.library())
+        archive.writestr(_LIBRARY, library.code)
+        for key, binary in library.binaries.items():
+            archive.writestr(_BINARIES + key, binary)
         for index, array in enumerate(arrays):
             with archive.open(f"weights/{index}", "w", force_zip64=True) as member:
                 member.write(array.reshape(-1).view(np.uint8).data)
@@ -78,38 +81,54 @@ def write(path: str | os.PathLike[str], contents: Contents) -> None:
 
 def read(path: str | os.PathLike[str]) -> Contents:
     name = files.name_of(path)
+    runtime.installed()
     try:
         with zipfile.ZipFile(name) as archive:
             fields = json.loads(archive.read(_MANIFEST))
             manifest = _manifest(name, fields)
             arrays = [_weights(archive, index, **kind) for index, kind in enumerate(fields["weights"])]
             sources = zlib.compress(archive.read(_SOURCES), 1)
-            library = archive.read(_LIBRARY)
+            members = [member for member in archive.namelist() if member.startswith(_BINARIES)]
+            binaries = {member.removeprefix(_BINARIES): archive.read(member) for member in members}
+            library = Library(archive.read(_LIBRARY), binaries)
     except (FileNotFoundError, IsADirectoryError, PermissionError) as error:
         raise Error(f"cannot read {name!r}: {error.strerror}; give the file that Model.save wrote") from None
     except Error:
         raise
     except Exception as error:
         raise Error(f"{name!r} is damaged, or is no saved relayx model ({summary(error)}); {_AGAIN}") from None
-    for backend in manifest.runtimes:
-        registry.start(registry.find(backend))
+    executable = cache(partial(_load, name, manifest, library))
+    if manifest.gpu is None:  # With no GPU here, the model can still be inspected.
+        executable()
+    texts = cache(lambda: json.loads(zlib.decompress(sources)))
+    return Contents(manifest, executable, arrays, lambda: library, texts)
+
+
+def _load(name: str, manifest: Manifest, library: Library) -> Executable:
+    if manifest.runtimes:
+        from relayx.backends import registry
+
+        for backend in manifest.runtimes:
+            registry.start(registry.find(backend))
     try:
-        with tempfile.TemporaryDirectory(prefix="relayx-") as folder:
-            Path(folder, _LIBRARY).write_bytes(library)
-            executable = dialects.installed().load(Path(folder, _LIBRARY))
+        with tempfile.TemporaryDirectory(prefix="relayx-") as folder, cuda.compiling(manifest.gpu, library.binaries):
+            Path(folder, _LIBRARY).write_bytes(library.code)
+            return runtime.installed().load(Path(folder, _LIBRARY), manifest.devices)
+    except Error:
+        raise
     except Exception as error:
         raise Error(
-            f"TVM {tvm.__version__} cannot load {name!r}, which was compiled with TVM {manifest.tvm_version} "
+            installation.problem()
+            or f"this TVM cannot load {name!r}, which was compiled with TVM {manifest.tvm_version} "
             f"({summary(error)}); {_AGAIN}, and see that TMPDIR is a folder that programs may run from"
         ) from None
-    return Contents(manifest, executable, arrays, lambda: library, lambda: json.loads(zlib.decompress(sources)))
 
 
 def _weights(archive: zipfile.ZipFile, index: int, shape: list[int], dtype: str) -> np.ndarray:
     member = archive.getinfo(f"weights/{index}")
     if member.file_size != math.prod(shape) * np.dtype(dtype).itemsize:
         raise ValueError("its weights have the wrong size")
-    array = weights.allocate(shape, dtype)
+    array = pages.allocate(shape, dtype)
     data = array.reshape(-1).view(np.uint8)
     with archive.open(member) as file:
         for start in range(0, data.size, _CHUNK):
@@ -119,12 +138,12 @@ def _weights(archive: zipfile.ZipFile, index: int, shape: list[int], dtype: str)
 
 def check_runnable(manifest: Manifest, subject: str) -> None:
     """Code for another CPU would end the process with an illegal instruction."""
-    if manifest.architecture != targets.architecture():
+    if manifest.architecture != processor.architecture():
         raise Error(
-            f"{subject} was compiled for {manifest.architecture}, and this machine is {targets.architecture()}; "
+            f"{subject} was compiled for {manifest.architecture}, and this machine is {processor.architecture()}; "
             "run it there, or compile it for this machine"
         )
-    if lacking := sorted(set(manifest.cpu_features) - targets.host_features()):
+    if lacking := sorted(set(manifest.cpu_features) - processor.features()):
         raise Error(
             f"{subject} needs CPU features that this machine lacks ({', '.join(lacking)}); "
             "compile it here, or with a `target` that both machines support"
@@ -134,15 +153,18 @@ def check_runnable(manifest: Manifest, subject: str) -> None:
 def _manifest(name: str, fields: dict[str, Any]) -> Manifest:
     if (version := fields["format_version"]) not in (1, FORMAT_VERSION):
         raise Error(f"{name!r} has format version {version}, which this relayx cannot read; upgrade relayx")
-    fields = _SINCE_VERSION_1 | fields if version == 1 else fields
+    if version == 1:
+        count = len(fields["inputs"]) + len(fields["weights"])
+        fields = fields | {"runtimes": [], "gpu": None, "devices": [HOST], "places": [HOST] * count}
+    devices, places = ([(kind, index) for kind, index in fields[key]] for key in ("devices", "places"))
     inputs, outputs = ([_port(**port) for port in fields[side]] for side in ("inputs", "outputs"))
     origin = fields["generation"], fields["tvm_version"], fields["architecture"], fields["cpu_features"]
     shortcut = fields["shortcut"] and Shortcut(**fields["shortcut"])
-    manifest = Manifest(*origin, inputs, outputs, shortcut, fields["runtimes"])
-    if manifest.generation != compat.GENERATION:
+    manifest = Manifest(*origin, inputs, outputs, shortcut, fields["runtimes"], fields["gpu"], devices, places)
+    if manifest.generation != installation.GENERATION:
         raise Error(
             f"{name!r} was compiled with {manifest.generation.title()} (TVM {manifest.tvm_version}), and this is "
-            f"{compat.GENERATION.title()}; load it where relayx[{manifest.generation}] is installed, or {_AGAIN}"
+            f"{installation.GENERATION.title()}; load it where relayx[{manifest.generation}] is installed, or {_AGAIN}"
         )
     check_runnable(manifest, repr(name))
     return manifest

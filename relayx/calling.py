@@ -14,18 +14,14 @@ from typing import Any
 
 import numpy as np
 
-from relayx import compat, dialects
-from relayx.dialects.attributes import of_function
-from relayx.dialects.base import Executable
-from relayx.dialects.kernels import symbol_of
-from relayx.dialects.ordering import through_tuples
-from relayx.graph import marks
-from relayx.signature import Port
-from relayx.weights import allocate as allocate_pages
+from relayx import pages, runtime
+from relayx.runtime.base import ALIGNMENT, HOST, Device, Executable
+from relayx.signature import Port, Resident
 
 _LEAST_REUSED_BYTES = 1 << 17
 
-Caller = Callable[[list[np.ndarray]], list[np.ndarray]]
+#: Takes the bound inputs, and whether the results may stay in TVM's tensors, on the devices that made them.
+Caller = Callable[[list[Any], bool], list[Any]]
 
 
 @dataclass(frozen=True)
@@ -35,26 +31,6 @@ class Shortcut:
     symbol: str
     #: For each of its arguments, the position among the model's inputs, then weights, then outputs.
     arguments: list[int]
-
-
-def find_shortcut(mod: Any) -> Shortcut | None:
-    """`mod` is dispatched, and its weights are parameters."""
-    graph = dialects.of(mod).read(mod["main"])
-    steps = [node for node in graph.nodes if node.op not in ("input", "global", "function", "tuple", "tuple_item")]
-    if len(steps) != 1 or steps[0].op != "call" or not all(node.type.is_static for node in (*graph.inputs, *steps)):
-        return None
-    call, (callee, *operands) = steps[0], steps[0].operands
-    attrs = of_function(mod[callee.attrs["name"]]) if callee.op == "global" else callee.attrs
-    results = list(through_tuples([graph.result]))
-    order = [node.attrs["index"] for node in results if node.op == "tuple_item" and node.operands == [call]]
-    order = list(range(len(call.type.tensors()))) if results == [call] else order
-    is_permutation = (
-        sorted(order) == list(range(len(call.type.tensors()))) == list(range(len(graph.result.type.tensors())))
-    )
-    if marks.ANY_ARRAYS not in attrs or not is_permutation or not all(node in graph.inputs for node in operands):
-        return None
-    outputs = [len(graph.inputs) + order.index(index) for index in range(len(order))]
-    return Shortcut(symbol_of(attrs[marks.NAME]), [*map(graph.inputs.index, operands), *outputs])
 
 
 def direct(
@@ -69,7 +45,7 @@ def direct(
     kernel = executable.kernel(shortcut.symbol, [kinds[i] for i in shortcut.arguments])
     positions, allocators = shortcut.arguments, [_allocator(*kind) for kind in kinds[len(kinds) - len(outputs) :]]
 
-    def call(arrays: list[np.ndarray]) -> list[np.ndarray]:
+    def call(arrays: list[np.ndarray], _as_tensors: bool) -> list[np.ndarray]:
         results = [allocate() for allocate in allocators]
         everything = [*arrays, *weights, *results]
         kernel([everything[i] for i in positions])
@@ -86,7 +62,7 @@ def _allocator(shape: tuple[int, ...], dtype: np.dtype) -> Callable[[], np.ndarr
     spare: deque[memoryview] = deque(maxlen=2)
 
     def allocate() -> np.ndarray:
-        memory = spare.pop() if spare else allocate_pages((size,), "uint8").data
+        memory = spare.pop() if spare else pages.allocate((size,), "uint8").data
         owner = np.frombuffer(memory, dtype)  # NumPy makes this the base of every view of it.
         weakref.finalize(owner, spare.append, memory).atexit = False
         return owner.reshape(shape)
@@ -94,19 +70,35 @@ def _allocator(shape: tuple[int, ...], dtype: np.dtype) -> Callable[[], np.ndarr
     return allocate
 
 
-def through_machine(executable: Executable, weights: Sequence[np.ndarray]) -> Caller:
-    shared = [compat.shared_tensor(array) for array in weights]
+def through_machine(executable: Executable, weights: Sequence[np.ndarray], places: Sequence[Device]) -> Caller:
+    """`places` has the device of each input, then of each weight."""
+    tvm = runtime.installed()
     #: The last call's input tensors. Fresh ones would cost a page fault for every page.
     staged: dict[int, tuple[Any, Any]] = {}
 
-    def stage(position: int, array: np.ndarray) -> Any:
-        kind = array.shape, array.dtype
-        if position in staged and staged[position][0] == kind:
-            return staged[position][1].copyfrom(array)
-        staged[position] = kind, compat.tensor(array)
+    def stage(position: int, value: np.ndarray | Resident) -> Any:
+        place = places[position]
+        if isinstance(value, Resident):
+            return value.tensor if place != HOST else stage(position, tvm.read(value.tensor))
+        if place == HOST and _is_worth_sharing(value):
+            return tvm.shared(value)
+        kind = value.shape, value.dtype
+        if position not in staged or staged[position][0] != kind:
+            staged[position] = kind, tvm.empty(value.shape, str(value.dtype), place)
+        tvm.write(staged[position][1], value)
         return staged[position][1]
 
-    def call(arrays: list[np.ndarray]) -> list[np.ndarray]:
-        return [tensor.numpy() for tensor in executable.run([*map(stage, range(len(arrays)), arrays), *shared])]
+    held = [stage(position, array) for position, array in enumerate(weights, len(places) - len(weights))]
+
+    def call(arrays: list[Any], as_tensors: bool) -> list[Any]:
+        results = executable.run([*map(stage, range(len(arrays)), arrays), *held])
+        if not as_tensors:
+            return [tvm.read(tensor) for tensor in results]
+        staged.clear()  # A result may be an input, or a view of one.
+        return results
 
     return call
+
+
+def _is_worth_sharing(array: np.ndarray) -> bool:
+    return array.nbytes >= 1 << 14 and array.dtype.kind in "fiu" and array.ctypes.data % ALIGNMENT == 0

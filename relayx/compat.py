@@ -55,11 +55,6 @@ def tensor(array: np.ndarray) -> Any:
     return _tensor(array)
 
 
-def shared_tensor(array: np.ndarray) -> Any:
-    """The array itself as a TVM tensor. Its data must be aligned to 64 bytes."""
-    return (tvm.nd if HAS_RELAY else tvm.runtime).from_dlpack(array)
-
-
 def items(array: Any) -> list[Any]:
     """The items of a TVM array. Iterating over one in TVM 0.19 asks for its length again at every step."""
     return [tvm.runtime._ffi_api.ArrayGetItem(array, i) for i in range(len(array))] if HAS_RELAY else list(array)
@@ -189,7 +184,7 @@ def pass_context(opt_level: int) -> Any:
 
 def build(module: Any, symbol: str, target: Any, lowered: bool) -> Any:
     """Machine code for a TIR module. A lowered one has plain loops over flat buffers, and is not optimised."""
-    if not lowered:
+    if not lowered or target.kind.name == "cuda":
         return tvm.build(module, target=target) if HAS_RELAY else tir.build(module, target)
     passes = tir.transform
     steps = [passes.BindTarget(target.with_host(target)), passes.MakePackedAPI()]

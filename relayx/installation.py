@@ -9,15 +9,16 @@ from pathlib import Path
 from relayx.errors import summary
 
 
-def _has_relay() -> bool:
+def _folders() -> list[str]:
     try:
         found = importlib.util.find_spec("tvm")
     except ValueError:
-        return False
-    return any(Path(folder, "relay").is_dir() for folder in (found and found.submodule_search_locations) or ())
+        return []
+    return list((found and found.submodule_search_locations) or ())
 
 
-HAS_RELAY = _has_relay()
+FOLDERS = _folders()
+HAS_RELAY = any(Path(folder, "relay").is_dir() for folder in FOLDERS)
 GENERATION = "relay" if HAS_RELAY else "relax"
 
 

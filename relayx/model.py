@@ -5,14 +5,15 @@ from __future__ import annotations
 import importlib
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from relayx import archive, calling, signature, threads
+from relayx import archive, calling, runtime, signature, threads
 from relayx.errors import Error, summary
+from relayx.runtime import cuda
 from relayx.signature import Port
 
 
@@ -23,6 +24,8 @@ class Origin:
     module: Any
     #: Those of its regions.
     backends: list[Any]
+    target: Any
+    precision: str
     #: Compiles another module, for the back ends given, with the same target and precision.
     build: Callable[[Any, Any], Model]
     #: Why the model cannot be saved, if so.
@@ -60,28 +63,39 @@ class Model:
 
     def __call__(self, /, *arrays: Any, **named: Any) -> np.ndarray | tuple[np.ndarray, ...]:
         """Run on NumPy arrays or DLPack tensors. Returns a new array, or a flat tuple if there are several."""
-        bound = signature.bind(self._manifest.inputs, arrays, named)
+        return self._call(arrays, named, False)
+
+    def on_device(self, /, *arrays: Any, **named: Any) -> Any:
+        """The same, but the results are DLPack tensors, which stay on the GPU if it computed them all."""
+        return self._call(arrays, named, True)
+
+    def _call(self, arrays: Sequence[Any], named: Mapping[str, Any], as_tensors: bool) -> Any:
+        bound = signature.bind(self._manifest.inputs, arrays, named, self._manifest.gpu is not None)
         with self._lock:
-            results = threads.run(self._run, bound)
+            results = threads.run(self._run, bound, as_tensors)
         return results[0] if len(results) == 1 else tuple(results)
 
-    def _run(self, arrays: list[np.ndarray]) -> list[np.ndarray]:
+    def _run(self, arrays: list[Any], as_tensors: bool) -> list[Any]:
         try:
             self._caller = self._caller or self._new_caller()
-            return self._caller(arrays)
+            results = self._caller(arrays, as_tensors)
+            if as_tensors and self._manifest.gpu:
+                runtime.installed().synchronize(("cuda", 0))  # The caller may read them on any stream.
+            return results
         except Error:
             raise
         except Exception as error:
             raise Error(f"the model failed on these inputs: {summary(error)}") from error
 
     def _new_caller(self) -> calling.Caller:
-        manifest, contents = self._manifest, self._contents
+        manifest, weights = self._manifest, self._contents.weights
         archive.check_runnable(manifest, "this model")
+        if manifest.gpu is not None:
+            cuda.check_device(manifest.gpu, "this model")
+        executable = self._contents.executable()
         if manifest.shortcut is None:
-            return calling.through_machine(contents.executable, contents.weights)
-        return calling.direct(
-            contents.executable, manifest.shortcut, manifest.inputs, contents.weights, manifest.outputs
-        )
+            return calling.through_machine(executable, weights, manifest.places)
+        return calling.direct(executable, manifest.shortcut, manifest.inputs, weights, manifest.outputs)
 
     def profile(self, /, *arrays: Any, **named: Any) -> Any:
         """Time each region and each kernel on these inputs. That compiles the model once more."""
@@ -91,7 +105,7 @@ class Model:
         return profiling.profile(origin.module, bound, lambda: self(*bound), origin.backends, origin.build)
 
     def source(self, name: str) -> str:
-        """The generated code of a region, as LLVM IR or as the C that its back end wrote."""
+        """The generated code of a region, as LLVM IR, CUDA, or the C that its back end wrote."""
         sources = self._contents.sources()
         if name not in sources:
             raise Error(f"no back end generated code for {name!r}; those with code are: {', '.join(sources) or 'none'}")

@@ -1,6 +1,5 @@
 """A model's inputs and outputs, and the checking of the arrays that a caller passes."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,10 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from relayx import dialects
-from relayx.dialects.attributes import of_function
+from relayx import runtime
 from relayx.errors import Error, summary
-from relayx.graph.view import Symbolic, Type
+from relayx.runtime.base import CODES
 
 
 @dataclass(frozen=True)
@@ -27,40 +25,17 @@ class Port:
         return self.shape, np.dtype(self.dtype) if self.dtype in np.sctypeDict else None
 
 
-def of(mod: Any) -> tuple[list[Port], list[Port]]:
-    """The inputs and the outputs of a typed module."""
-    graph = dialects.of(mod).read(mod["main"])
-    labels: dict[str, dict[Any, int]] = {}
+@dataclass(frozen=True)
+class Resident:
+    """An input that is in a GPU's memory."""
 
-    def label(extent: Any) -> Any:
-        """Relax lets different variables have one name."""
-        if not isinstance(extent, Symbolic):
-            return extent
-        alike = labels.setdefault(extent, {})
-        return "".join(extent) + "'" * alike.setdefault(frozenset(extent.variables), len(alike))
-
-    def port(name: str, kind: Type) -> Port:
-        return Port(name, kind.shape and tuple(map(label, kind.shape)), kind.dtype)
-
-    inputs = [port(node.native.name, node.type) for node in graph.inputs]
-    results = graph.result.type.tensors()
-    if any(node.type == type(node.type)() or node.type.fields is not None for node in graph.inputs):
-        raise Error(
-            "a parameter of `main` is a tuple, a shape or the like; a Model takes tensors, so give it only those"
-        )
-    if dynamic := [node.native.name for node in graph.inputs if not node.type.has_only((int, Symbolic))]:
-        warnings.warn(
-            f"{', '.join(dynamic)}: the shape is dynamic, and such ops get TVM's generic kernels, which are "
-            "many times slower; give the shapes in `inputs`",
-            stacklevel=3,
-        )
-    names = of_function(mod["main"]).get("output_tensor_names", ())
-    names = names if len(set(names)) == len(results) else [f"output{i}" for i in range(len(results))]
-    return inputs, [port(name, kind) for name, kind in zip(names, results, strict=True)]
+    tensor: Any
+    shape: tuple[int, ...]
+    dtype: np.dtype
 
 
-def bind(ports: Sequence[Port], arrays: Sequence[Any], named: Mapping[str, Any]) -> list[np.ndarray]:
-    """One contiguous, aligned and writable array for each port."""
+def bind(ports: Sequence[Port], arrays: Sequence[Any], named: Mapping[str, Any], has_gpu: bool = False) -> list[Any]:
+    """One contiguous, aligned and writable array for each port; or, if the model has a GPU, a `Resident`."""
     if named or len(arrays) != len(ports):
         arrays = _in_order(ports, arrays, named)
     extents: dict[str, int] = {}
@@ -68,7 +43,12 @@ def bind(ports: Sequence[Port], arrays: Sequence[Any], named: Mapping[str, Any])
     for position, port in enumerate(ports):
         value = bound[position]
         if not (type(value) is np.ndarray and (value.shape, value.dtype) == port._kind and value.flags.carray):
-            bound[position] = _checked(port, _as_array(port, value), extents)
+            if has_gpu and _dlpack_device(value)[0] == CODES["cuda"]:
+                value = bound[position] = _as_resident(port, value)
+            else:
+                value = _as_array(port, value)
+                bound[position] = value if value.flags.carray else np.array(value, order="C")
+            _check(port, value, extents)
     return bound
 
 
@@ -87,6 +67,24 @@ def _in_order(ports: Sequence[Port], arrays: Sequence[Any], named: Mapping[str, 
     if missing := [name for name in names[len(arrays) :] if name not in named]:
         raise Error(f"no array was given for {', '.join(map(repr, missing))}; {listing}")
     return [*arrays, *(named[name] for name in names[len(arrays) :])]
+
+
+def _dlpack_device(value: Any) -> tuple[int, int]:
+    return value.__dlpack_device__() if hasattr(value, "__dlpack_device__") else (CODES["cpu"], 0)
+
+
+def _as_resident(port: Port, value: Any) -> Resident:
+    if index := _dlpack_device(value)[1]:
+        raise Error(f"the input {port.name!r} is on GPU {index}; move it to GPU 0, which CUDA_VISIBLE_DEVICES chooses")
+    value = value.detach() if hasattr(value, "detach") else value
+    try:
+        try:
+            tensor = runtime.installed().shared(value)
+        except Exception:  # It is strided or misaligned. Its own library can copy it on the GPU.
+            tensor = runtime.installed().shared(value.contiguous().clone() if hasattr(value, "clone") else value.copy())
+        return Resident(tensor, tuple(tensor.shape), np.dtype(str(tensor.dtype)))
+    except Exception as error:
+        raise Error(f"cannot read the input {port.name!r} ({summary(error)}); pass a contiguous copy") from None
 
 
 def _as_array(port: Port, value: Any) -> np.ndarray:
@@ -109,14 +107,14 @@ def _as_array(port: Port, value: Any) -> np.ndarray:
     return array
 
 
-def _checked(port: Port, array: np.ndarray, extents: dict[str, int]) -> np.ndarray:
+def _check(port: Port, array: np.ndarray | Resident, extents: dict[str, int]) -> None:
     if port.dtype is not None and array.dtype != port.dtype:
         raise Error(
             f"the input {port.name!r} has dtype {array.dtype}, but the model takes {port.dtype}; "
             f"convert it with .astype({port.dtype!r})"
         )
     if port.shape is not None and array.shape != port.shape:
-        fits = array.ndim == len(port.shape) and all(
+        fits = len(array.shape) == len(port.shape) and all(
             wanted is None or found == (extents.setdefault(wanted, found) if isinstance(wanted, str) else wanted)
             for found, wanted in zip(array.shape, port.shape, strict=True)
         )
@@ -125,4 +123,3 @@ def _checked(port: Port, array: np.ndarray, extents: dict[str, int]) -> np.ndarr
                 f"the input {port.name!r} has shape {array.shape}, but the model takes {port.shape}; "
                 "reshape it, or compile the model for this shape"
             )
-    return array if array.flags.carray else np.array(array, order="C")

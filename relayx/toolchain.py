@@ -1,9 +1,10 @@
-"""The system's C compiler, which links saved models and compiles back ends' C source."""
+"""The system's compilers: C, which links saved models and compiles back ends' source, and CUDA."""
 
 import os
 import shlex
 import shutil
 import subprocess
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -28,6 +29,23 @@ def keep_global(obj: Path, symbol: str, purpose: str) -> None:
     if program is None:
         raise Error(f"{purpose} needs objcopy or llvm-objcopy, and neither was found; install binutils")
     _run([program, f"--keep-global-symbol={symbol}", obj], purpose)
+
+
+def nvcc() -> str | None:
+    homes = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"]
+    return shutil.which("nvcc") or shutil.which("nvcc", path=os.pathsep.join(f"{home}/bin" for home in homes if home))
+
+
+def compile_cuda(source: str, architecture: str) -> bytes:
+    """Machine code for that architecture, with the PTX from which the driver serves later ones."""
+    purpose = "compiling the generated CUDA"
+    if (program := nvcc()) is None:
+        raise Error(f"{purpose} needs nvcc, which was not found; install the CUDA toolkit, and put nvcc on PATH")
+    with tempfile.TemporaryDirectory(prefix="relayx-") as folder:
+        text, binary = Path(folder, "kernels.cu"), Path(folder, "kernels.fatbin")
+        text.write_text(source, encoding="utf-8")
+        _run([program, "--fatbin", "-std=c++17", f"-arch={architecture}", text, "-o", binary], purpose)
+        return binary.read_bytes()
 
 
 def _run(command: Sequence[str | Path], purpose: str) -> None:

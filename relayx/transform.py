@@ -76,7 +76,8 @@ def Dispatch(target: Any = None, *, backends: Backends | None = None, precision:
     Args:
         target: None and plain "llvm" mean this CPU with all its features.
         backends: Used instead of the back ends of the same names that `Partition` was given. A function
-            that has no back end goes to the first of these that supports all of it, by default "cpu".
+            that has no back end goes to the first of these that supports all of it, by default
+            "cpu", after "cuda" for a GPU.
         precision: "bfloat16" lets matmuls and convolutions round their operands to that.
     """
     resolved = targets.resolve(target)

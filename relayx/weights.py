@@ -1,19 +1,17 @@
 """Keep a model's large constants outside TVM's executable, and pass them in on each call.
 
 That way there is one copy of them in memory, saving need not push them through the linker, and they can
-lie in huge pages, which spares the kernels that stream them many misses in the address cache.
+lie in huge pages, or stay on a GPU.
 """
 
-import contextlib
 import math
-import mmap
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from relayx import dialects
+from relayx import dialects, pages
 from relayx.dialects import modules
+from relayx.dialects.devices import is_copy
 from relayx.dialects.rewriting import Rewriter
 from relayx.graph.edits import Edits
 from relayx.graph.view import Graph, Node
@@ -32,22 +30,16 @@ def hoist(mod: Any) -> tuple[Any, list[np.ndarray]]:
     arrays: list[np.ndarray] = []
     for node in _large_arguments(graphs["main"]):
         params[node] = builder.parameter(f"relayx_weights{len(arrays)}", builder.native_type(node))
-        arrays.append(allocate(node.shape, node.dtype))
+        arrays.append(pages.allocate(node.shape, node.dtype))
         arrays[-1][...] = node.value
     main = Rewriter(builder, Edits(replaced=params)).function(mod["main"], graphs["main"], list(params.values()))
     return modules.with_main(dialect, mod, main.without_attr("num_input")), arrays
 
 
 def _large_arguments(graph: Graph) -> list[Node]:
-    """All of a lone call's count as large, so that `main` need hold nothing but the call."""
-    passed = [node for node in graph.nodes if node.is_constant and any(user.op == "call" for user in node.users)]
+    """All of a lone call's count as large, so that `main` holds nothing else. So do those bound for a GPU."""
+    constants = [node for node in graph.nodes if node.is_constant and math.prod(node.shape)]
+    passed = [node for node in constants if any(user.op == "call" for user in node.users)]
     least = _LEAST_BYTES if sum(node.op == "call" for node in graph.nodes) > 1 else 1
-    return [node for node in passed if node.dtype in ("uint8", "float32") and math.prod(node.shape) >= least]
-
-
-def allocate(shape: Sequence[int], dtype: str) -> np.ndarray:
-    """An array that starts on a page of its own."""
-    memory = mmap.mmap(-1, math.prod(shape) * np.dtype(dtype).itemsize, access=mmap.ACCESS_COPY)
-    with contextlib.suppress(AttributeError, OSError):
-        memory.madvise(mmap.MADV_HUGEPAGE)
-    return np.frombuffer(memory, dtype).reshape(shape)
+    large = [node for node in passed if node.dtype in ("uint8", "float32") and math.prod(node.shape) >= least]
+    return list(dict.fromkeys([*large, *(node for node in constants if any(map(is_copy, node.users)))]))

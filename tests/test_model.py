@@ -13,6 +13,7 @@ from oracle import Onnx, reference
 
 import relayx
 from benchmarks import networks
+from relayx import processor, threads
 
 G = Onnx()
 PRODUCT = G.MatMul(G.input(64, 300), G.random(300, 300))
@@ -133,7 +134,7 @@ numpy.savez(sys.argv[3], *relayx.Model.load(sys.argv[1])(**numpy.load(sys.argv[2
 print(tvm.runtime.num_threads(), os.sched_getaffinity(0) == cores)"""
     arguments = saved, tmp_path / "in.npz", tmp_path / "out.npz"
     cores = len(os.sched_getaffinity(0))
-    assert python(script, *arguments, CC="none") == f"{relayx.threads._count(cores)} True"
+    assert python(script, *arguments, CC="none") == f"{threads._count(cores)} True"
     assert_close(list(np.load(tmp_path / "out.npz").values()), EXPECTED, 1e-4)
     assert python(script, *arguments, TVM_NUM_THREADS="1") == "1 True"
 
@@ -171,8 +172,8 @@ def test_a_model_from_elsewhere_is_refused(saved, tmp_path, change, message):
 
 
 def test_code_for_another_cpu_is_saved_but_not_run(tmp_path):
-    lacking = "avx512f" not in relayx.targets.host_features()
-    if relayx.targets.architecture() != "x86_64":
+    lacking = "avx512f" not in processor.features()
+    if processor.architecture() != "x86_64":
         pytest.skip("names x86 CPUs")
     foreign = relayx.compile(SOURCE, target=f"llvm -mcpu={'skylake-avx512' if lacking else 'bdver2'}")
     foreign.save(tmp_path / "foreign")

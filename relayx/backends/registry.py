@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Sequence
 from functools import cache
 from importlib import import_module, metadata
+from typing import Any
 
+from relayx import targets
 from relayx.backends.contract import Backend
 from relayx.errors import Error
 
@@ -27,6 +29,10 @@ def resolve(backends: Backends) -> list[Backend]:
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise Error(f"two different back ends are named {twice!r}; rename one")
     return found
+
+
+def defaults(target: Any) -> list[Backend]:
+    return resolve(["cuda", "cpu"] if targets.is_gpu(target) else "cpu")
 
 
 def remember(backends: Iterable[Backend]) -> None:

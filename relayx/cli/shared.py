@@ -69,8 +69,8 @@ def load(arguments: argparse.Namespace) -> Any:
     return relayx.load(arguments.model, dict(arguments.input) or None)
 
 
-def build(arguments: argparse.Namespace, show: Callable[[str], None]) -> Any:
-    """Compile as the options of `add_build` say, and `show` each step."""
+def build(arguments: argparse.Namespace, show: Callable[[str], None], loaded: Any = None) -> Any:
+    """Compile MODEL, or what was `loaded` from it, as the options of `add_build` say, and `show` each step."""
     compile_model = relayx.compile
     import tvm
 
@@ -83,8 +83,7 @@ def build(arguments: argparse.Namespace, show: Callable[[str], None]) -> Any:
     show("loading")
     with tvm.transform.PassContext(instruments=[Reporter()]):
         return compile_model(
-            arguments.model,
-            dict(arguments.input) or None,
+            *((arguments.model, dict(arguments.input) or None) if loaded is None else (loaded, None)),
             target=arguments.target,
             backends=arguments.backend,
             precision=arguments.precision,

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Protocol
 
 import numpy as np
@@ -12,6 +11,7 @@ from relayx.dialects.kernels import Kernel
 from relayx.graph.edits import Maker
 from relayx.graph.forms import Form, Match
 from relayx.graph.view import Graph, Node
+from relayx.runtime.base import Executable, Library
 
 #: The name, the `DFPattern` and the check of one entry of a stock pattern table.
 StockPattern = tuple[str, Any, Callable[[Match], str | None] | None]
@@ -56,19 +56,6 @@ class Builder(Protocol):
     def constant(self, array: np.ndarray) -> Any: ...
 
 
-class Executable(Protocol):
-    """A built module in TVM's virtual machine."""
-
-    def run(self, tensors: Sequence[Any]) -> list[Any]: ...
-    def kernel(self, symbol: str, kinds: Sequence[tuple[Any, np.dtype]]) -> Callable[[list[np.ndarray]], None]:
-        """A kernel as a function of contiguous, writable arrays of these shapes and dtypes, which it does not copy."""
-
-    def libraries(self) -> list[Any]:
-        """The runtime modules that hold the machine code."""
-
-    def export(self, path: Path) -> None: ...
-
-
 class Dialect(Protocol):
     NAME: str
     #: Whether stock builds take a global that holds anonymous functions.
@@ -98,8 +85,19 @@ class Dialect(Protocol):
     def has_generator(self, name: str) -> bool:
         """Whether TVM has an external code generator of this name."""
 
-    def dispatch(self, mod: Any, kernels: Mapping[str, Kernel], external: Mapping[str, str], target: Any) -> Any:
-        """Put `kernels` in place, give the `external` functions to TVM's generators, and lower the rest."""
+    def dispatch(
+        self,
+        mod: Any,
+        kernels: Mapping[str, Kernel],
+        external: Mapping[str, str],
+        cpu: Any,
+        offloaded: Mapping[str, Any] | None = None,
+    ) -> Any:
+        """Put `kernels` in place, give the `external` functions to TVM's generators, and lower the rest for `cpu`.
 
-    def link(self, mod: Any, target: Any) -> Executable: ...
-    def load(self, path: Path) -> Executable: ...
+        `offloaded` has the target of each region that runs on another device.
+        """
+
+    def link(self, mod: Any, cpu: Any) -> Executable: ...
+    def export(self, mod: Any, cpu: Any, linked: Executable) -> Library:
+        """What `link` made of `mod`, which may be None unless it uses a GPU."""

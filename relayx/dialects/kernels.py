@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 import tvm
 
-from relayx import compat, toolchain
+from relayx import compat, targets, toolchain
 from relayx.errors import Error, summary
+from relayx.runtime import cuda
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,7 @@ def symbol_of(region: str) -> str:
 def build(kernel: Kernel) -> Any:
     """The runtime module. The caller's pass context is shut out: a disabled pass must not break lowering."""
     try:
-        with compat.pass_context(opt_level=3):
+        with compat.pass_context(opt_level=3), cuda.compiling(targets.gpu_architecture(kernel.target), {}):
             built = compat.build(kernel.module, kernel.symbol, kernel.target, kernel.lowered)
     except Exception as error:
         raise Error(f"{kernel.title}: TVM could not compile the generated TIR: {summary(error)}") from error
@@ -63,6 +64,18 @@ def libraries(module: Any) -> list[Any]:
     for item in found:
         found += compat.imports_of(item)
     return found
+
+
+def gpu_sources(module: Any) -> list[str]:
+    return [compat.source_of(item, "") for item in libraries(module) if compat.kind_of(item) == "cuda"]
+
+
+def export(module: Any) -> bytes:
+    """A runtime module as a shared library."""
+    with tempfile.TemporaryDirectory(prefix="relayx-") as folder:
+        path = Path(folder, "model.so")
+        module.export_library(str(path), fcompile=toolchain.link)
+        return path.read_bytes()
 
 
 def _compile_c(kernel: Kernel) -> Any:

@@ -18,11 +18,11 @@ from relayx.graph import marks, tasks
 from relayx.graph.edits import Edits, Group
 from relayx.graph.view import FREE, Graph, Node
 
-_Task = Generator["_Task", Any, Any]
+Task = Generator["Task", Any, Any]
 
 
 @dataclass
-class _Frame:
+class Frame:
     body: Body
     #: The new expression for each node, keyed by `Node.origin`.
     values: dict[Node, Any]
@@ -57,7 +57,7 @@ class Rewriter:
 
     def excerpt(self, inputs: Mapping[Node, str], nodes: Sequence[Node], outputs: Sequence[Node]) -> Any:
         """A function of its own that computes `outputs` from the named `inputs`, by way of `nodes`."""
-        frame = _Frame(self.builder.body(), {})
+        frame = Frame(self.builder.body(), {})
         for node, name in inputs.items():
             frame.values[node] = self.builder.parameter(name, self.builder.native_type(node))
         params = list(frame.values.values())
@@ -66,13 +66,13 @@ class Rewriter:
         body = frame.body.finish(results[0] if len(results) == 1 else self.builder.tuple(results))
         return self.builder.function(params, body, {})
 
-    def _graph(self, graph: Graph, values: dict[Node, Any]) -> _Task:
+    def _graph(self, graph: Graph, values: dict[Node, Any]) -> Task:
         values.update((node, node.native.expr) for node in graph.inputs)
-        frame = _Frame(self.builder.body(), values)
+        frame = Frame(self.builder.body(), values)
         yield self._steps(graph.nodes, self.edits.groups.get(graph, []), [graph.result], frame)
         return frame.body.finish(self._value(graph.result, frame))
 
-    def _steps(self, nodes: Sequence[Node], groups: Sequence[Group], results: list[Node], frame: _Frame) -> _Task:
+    def _steps(self, nodes: Sequence[Node], groups: Sequence[Group], results: list[Node], frame: Frame) -> Task:
         frame.results = frozenset(through_tuples(results))
         for step in schedule(nodes, groups, results):
             if isinstance(step, Outline):
@@ -90,7 +90,7 @@ class Rewriter:
         inlined = [user in self.edits.inlines for user in node.users]
         return node.op == "function" and bool(inlined) and all(inlined) and not node.is_output
 
-    def _copy(self, node: Node, frame: _Frame) -> _Task:
+    def _copy(self, node: Node, frame: Frame) -> Task:
         frame.body.enter(frame.site or node)
         if node.op == "function":
             frame.values[node] = node.native.reference  # A recursive closure names itself.
@@ -108,14 +108,14 @@ class Rewriter:
             expr = self.builder.copy(node, operands, bodies)
         self._bind(expr, node, frame)
 
-    def _bind(self, expr: Any, node: Node, frame: _Frame) -> None:
+    def _bind(self, expr: Any, node: Node, frame: Frame) -> None:
         exported = self._is_exported(node, frame)
         frame.values[node] = frame.body.bind(expr, node, exported=exported, is_moved=frame.is_moved)
 
-    def _is_exported(self, node: Node, frame: _Frame) -> bool:
+    def _is_exported(self, node: Node, frame: Frame) -> bool:
         return node in frame.results or (frame.site is None and (node.native.exported or node in self._exported))
 
-    def _value(self, node: Node, frame: _Frame) -> Any:
+    def _value(self, node: Node, frame: Frame) -> Any:
         node = node.origin
         if node in frame.values:
             return frame.values[node]
@@ -130,11 +130,11 @@ class Rewriter:
             return self.edits.renamed.get(node.attrs["name"], node.native.expr)
         return node.native.expr
 
-    def _outline(self, outline: Outline, frame: _Frame) -> _Task:
+    def _outline(self, outline: Outline, frame: Frame) -> Task:
         """A group becomes a function of tensors that returns tensors. Tuples are taken apart at the border."""
         builder, group = self.builder, outline.group
         frame.body.enter(group.nodes[0])
-        inner = _Frame(builder.body(), {}, is_moved=True)
+        inner = Frame(builder.body(), {}, is_moved=True)
         params: list[Any] = []
         arguments: list[Any] = []
         for node in outline.inputs:
@@ -178,16 +178,16 @@ class Rewriter:
             leaves += self._unpack(inner, item, body, exported)
         return leaves
 
-    def _inline(self, call: Node, frame: _Frame) -> _Task:
+    def _inline(self, call: Node, frame: Frame) -> Task:
         graph, site = self.edits.inlines[call], frame.site or call
         for parameter, operand in zip(graph.inputs, call.operands[1:], strict=True):
             frame.values[parameter] = self._value(operand, frame)
-        inner = _Frame(frame.body, frame.values, site=site, is_moved=True)
+        inner = Frame(frame.body, frame.values, site=site, is_moved=True)
         yield self._steps(graph.nodes, [], [graph.result] if self._is_exported(call, frame) else [], inner)
         self.inlined[call] = [frame.values[node] for node in graph.nodes if node.is_op or node.op == "tuple_item"]
         frame.values[call] = self._value(graph.result, inner)
 
-    def _lift(self, node: Node) -> _Task:
+    def _lift(self, node: Node) -> Task:
         """Captured values become parameters. A captured function that is lifted brings its own instead."""
         captured: list[Node] = []
         for capture in node.captures:
@@ -208,19 +208,19 @@ class Rewriter:
             function = self.builder.rebuild(function, params, body)
         lifted.name = self.edits.define(node, self.builder.close(function))
 
-    def _call_lifted(self, function: Node, arguments: list[Any], frame: _Frame, like: Node | None = None) -> Any:
+    def _call_lifted(self, function: Node, arguments: list[Any], frame: Frame, like: Node | None = None) -> Any:
         lifted = self._lifted[function]
         captured = [self._value(node, frame) for node in lifted.captured]
         return self.builder.call(lifted.name, arguments + captured + lifted.hidden, like)
 
-    def _lifted_value(self, function: Node, frame: _Frame) -> Any:
+    def _lifted_value(self, function: Node, frame: Frame) -> Any:
         """A lifted function that is passed around. If it captures anything, a small closure must carry that."""
         lifted = self._lifted[function]
         if not lifted.captured and not lifted.hidden:
             return lifted.name
         inputs = function.bodies[0].inputs
         params = [self.builder.parameter(node.native.name, self.builder.native_type(node)) for node in inputs]
-        inner = _Frame(self.builder.body(), frame.values)
+        inner = Frame(self.builder.body(), frame.values)
         result = inner.body.temporary(self._call_lifted(function, params, inner), exported=True)
         closure = self.builder.function(params, inner.body.finish(result), {marks.FORWARDER: 1})
         return frame.body.temporary(closure, exported=True)

@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 from relayx import dialects, targets
 from relayx.backends import registry
 from relayx.backends.contract import Backend, Subgraph
-from relayx.dialects import modules
+from relayx.dialects import devices, modules
 from relayx.dialects.attributes import of_function
 from relayx.dialects.kernels import Kernel
 from relayx.errors import Error
@@ -24,14 +25,42 @@ from relayx.passes.extraction import extract
 from relayx.passes.generation import generate
 from relayx.passes.inspection import Region, regions
 from relayx.passes.partitioning import claimant
+from relayx.runtime.base import HOST
 
 _SETTLED = (marks.DISPATCHED, "Compiler", "Codegen", "Extern")
 
 
+@dataclass(frozen=True)
+class Orders:
+    """What is to be done with a module's regions."""
+
+    module: Any
+    #: Those for our code generators.
+    jobs: list[tuple[Region, Backend, Subgraph]]
+    #: The name of TVM's external generator, for those that go to one.
+    external: dict[str, str]
+    #: The target of each that runs on another device than the host.
+    offloaded: dict[str, Any]
+
+
 def dispatch(mod: Any, target: Any, backends: Sequence[Backend] | None, precision: str) -> Any:
+    if devices.Plan.of(mod).targets:
+        return mod
+    orders = prepare(mod, target, backends, precision)
+    mod, functions, kernels = orders.module, {}, {}
+    for region, backend, subgraph in orders.jobs:
+        registry.start(backend)
+        kernel = kernels[region.name] = generate(backend, subgraph)
+        functions[region.name] = mod[region.name].with_attr(_marks(region, backend, kernel))
+    mod = modules.updated(mod, functions)
+    return dialects.of(mod).dispatch(mod, kernels, orders.external, targets.host(target), orders.offloaded)
+
+
+def prepare(mod: Any, target: Any, backends: Sequence[Backend] | None, precision: str) -> Orders:
     dialect = dialects.of(mod)
     mod = extract(mod)
-    functions, external = {}, {}
+    target_of = cache(lambda backend: targets.for_backend(backend.target, target))
+    functions, external, owners = {}, {}, {}
     pending: list[tuple[Region, Backend | None]] = []
     for region in regions(mod):
         if any(mark in of_function(mod[region.name]) for mark in _SETTLED):
@@ -39,6 +68,7 @@ def dispatch(mod: Any, target: Any, backends: Sequence[Backend] | None, precisio
         backend = None if region.backend is None else registry.find(region.backend, backends or ())
         if backend is not None and backend.codegen is None and dialect.has_generator(backend.name):
             functions[region.name], external[region.name] = region.function, backend.name
+            owners[region.name] = backend
         else:
             functions[region.name] = composites.flatten(dialect, mod[region.name])
             pending.append((region, backend))
@@ -47,12 +77,12 @@ def dispatch(mod: Any, target: Any, backends: Sequence[Backend] | None, precisio
     graphs = dialect.read_module(mod)
     calls = _call_sites(graphs)
     claimant_of = cache(lambda backend: claimant(backend, dialect))
-    volunteers = [item for item in (registry.resolve("cpu") if backends is None else backends) if item.codegen]
-    functions, kernels = {}, {}
+    volunteers = [item for item in (registry.defaults(target) if backends is None else backends) if item.codegen]
+    functions, jobs = {}, []
     for region, backend in pending:
         name, graph = region.name, graphs[region.name]
         if backend is not None and backend.codegen is None:
-            targets.resolve(backend.target)
+            owners[name] = backend
             functions[name] = mod[name].with_attr(marks.DISPATCHED, json.dumps(region.ops))
             continue
         varying = _learn_constants(graph, calls.get(name, []))
@@ -65,11 +95,10 @@ def dispatch(mod: Any, target: Any, backends: Sequence[Backend] | None, precisio
             continue
         for parameter, native in varying.items():
             parameter.op, parameter.native = "input", native
-        own_target = target if backend.target is None else targets.resolve(backend.target)
-        registry.start(backend)
-        kernel = kernels[name] = generate(backend, _subgraph(name, graph, matches, own_target, precision))
-        functions[name] = mod[name].with_attr(_marks(region, backend, kernel))
-    return dialect.dispatch(modules.updated(mod, functions), kernels, external, target)
+        owners[name] = backend
+        jobs.append((region, backend, _subgraph(name, graph, matches, target_of(backend), precision)))
+    offloaded = {name: target_of(item) for name, item in owners.items() if targets.device(target_of(item)) != HOST}
+    return Orders(modules.updated(mod, functions), jobs, external, offloaded)
 
 
 def _subgraph(name: str, graph: Graph, matches: Sequence[Match], target: Any, precision: str) -> Subgraph:

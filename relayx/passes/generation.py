@@ -9,11 +9,12 @@ import numpy as np
 import tvm
 from tvm import te
 
-from relayx import compat
+from relayx import compat, targets
 from relayx.backends.contract import Backend, Program, Subgraph
 from relayx.dialects.kernels import Kernel, symbol_of
 from relayx.errors import Error
 from relayx.graph.view import Type
+from relayx.runtime.base import HOST
 
 _callbacks = itertools.count()
 
@@ -28,7 +29,10 @@ def generate(backend: Backend, region: Subgraph) -> Kernel:
     symbol = symbol_of(region.name)
     inputs = [node.type for node in region.inputs]
     outputs = [tensor for node in region.outputs for tensor in node.type.tensors()]
-    if region.variables and not isinstance(code, compat.Schedule | compat.tir.PrimFunc | tvm.IRModule | Program):
+    is_tir = isinstance(code, compat.Schedule | compat.tir.PrimFunc | tvm.IRModule | Program)
+    if targets.device(region.target) != HOST and not is_tir:
+        raise Error(f"{title}: only TIR can run on a GPU; return that, or leave out the back end's `target`")
+    if region.variables and not is_tir:
         raise Error(f"{title}: only TIR can take symbolic shapes; return that, or leave out `symbolic_shapes`")
     if isinstance(code, str):
         # Loaded into this process, two models' regions of one name must not meet.

@@ -8,13 +8,23 @@ from tvm import relax
 
 from relayx.dialects.relax.builder import RelaxBuilder as builder
 from relayx.dialects.relax.builder import with_type
-from relayx.dialects.relax.linking import dispatch, has_generator, link, load
+from relayx.dialects.relax.linking import dispatch, export, has_generator, link
 from relayx.dialects.relax.patterns import stock_patterns, translate
 from relayx.dialects.relax.reader import read, read_module
 from relayx.errors import Error, summary
 from relayx.graph.view import Graph, Node
 
-__all__ = ["builder", "dispatch", "has_generator", "link", "load", "read", "read_module", "stock_patterns", "translate"]
+__all__ = [
+    "builder",
+    "dispatch",
+    "export",
+    "has_generator",
+    "link",
+    "read",
+    "read_module",
+    "stock_patterns",
+    "translate",
+]
 
 NAME = "relax"
 NESTS = False

@@ -1,4 +1,4 @@
-"""Hand regions to Relax's build pipeline, and run the result in its virtual machine.
+"""Hand regions to Relax's build pipeline, and build the result for its virtual machine.
 
 A generated kernel is compiled at once and attached to the module, as `RunCodegen` does. It thus keeps its
 own target, whatever the module is later built for.
@@ -6,36 +6,54 @@ own target, whatever the module is later built for.
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
+from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
 import tvm
 from tvm import relax
 
-from relayx import compat, toolchain
+from relayx import toolchain
+from relayx.dialects import devices, modules
 from relayx.dialects import kernels as code
-from relayx.dialects import modules
 from relayx.dialects.attributes import of_function
 from relayx.dialects.kernels import Kernel
 from relayx.dialects.relax.builder import RelaxBuilder, with_type
-from relayx.dialects.relax.reader import read_module
+from relayx.dialects.relax.devices import placed, scheduled
+from relayx.dialects.relax.reader import read, read_module
 from relayx.dialects.relax.scheduling import lower_remaining_ops
 from relayx.errors import Error
 from relayx.graph.edits import Edits
+from relayx.runtime import cuda
+from relayx.runtime.base import Executable, Library
+from relayx.runtime.relax import Machine
 
 
 def has_generator(name: str) -> bool:
     return tvm.get_global_func(f"relax.ext.{name}", allow_missing=True) is not None
 
 
-def dispatch(mod: Any, kernels: Mapping[str, Kernel], external: Mapping[str, str], target: Any) -> Any:
+def dispatch(
+    mod: Any,
+    kernels: Mapping[str, Kernel],
+    external: Mapping[str, str],
+    cpu: Any,
+    offloaded: Mapping[str, Any] | None = None,
+) -> Any:
+    offloaded = offloaded or {}
+    plan = devices.Plan.make(read, mod, offloaded, [*kernels, *external], cpu)
+    if plan.is_mixed and (names := external.keys() & offloaded.keys()):
+        raise Error(
+            f"TVM's generator {external[min(names)]!r} can use a GPU only for a whole model; "
+            "give its back end a `codegen`, or let it take every op"
+        )
     functions = {name: mod[name].with_attr({"Codegen": key, "global_symbol": name}) for name, key in external.items()}
     launchers = {name: _launcher(mod[name], kernel) for name, kernel in kernels.items()}
+    appended = {name: kernel.constants for name, kernel in kernels.items()}
+    for name in plan.scheduled:
+        launchers[name], schedules, appended[name] = scheduled(name, mod[name], offloaded[name])
+        functions |= schedules
     callees = {name: with_type(relax.GlobalVar(name), function.ty) for name, function in launchers.items()}
-    edits = Edits(renamed=callees, appended={name: kernel.constants for name, kernel in kernels.items()})
+    edits = Edits(renamed=callees, appended=appended)
     mod = modules.redirected(RelaxBuilder(), modules.updated(mod, functions), read_module(mod), edits)
     mod = modules.updated(mod, {callees[name]: function for name, function in launchers.items()})
     attached = list(of_function(mod).get("external_mods", ()))
@@ -43,7 +61,8 @@ def dispatch(mod: Any, kernels: Mapping[str, Kernel], external: Mapping[str, str
         mod = relax.transform.RunCodegen()(mod.without_attr("external_mods"))
         attached += of_function(mod).get("external_mods", ())
     attached += [code.build(kernel) for kernel in kernels.values()]
-    mod = lower_remaining_ops(mod, target)
+    mod = lower_remaining_ops(mod, cpu)
+    mod = plan.record(placed(mod, offloaded, plan) if plan.is_mixed else mod)
     return mod.with_attr("external_mods", attached) if attached else mod
 
 
@@ -58,45 +77,16 @@ def _launcher(function: Any, kernel: Kernel) -> Any:
     return RelaxBuilder().rebuild(function, params, body).without_attr("Primitive")
 
 
-class _Machine:
-    def __init__(self, library: Any) -> None:
-        self._library = library
-        self._main: Any = None
-
-    def run(self, tensors: Sequence[Any]) -> list[Any]:
-        if self._main is None:
-            self._vm = relax.VirtualMachine(self._library, tvm.cpu())
-            self._main = self._vm["main"]
-        try:
-            return _flat(self._main(*tensors))
-        except Exception as error:
-            if not (found := re.search(r"\((\d+) vs\. (\d+)\).*match_cast error", str(error))):
-                raise
-            raise Error(
-                f"the model needs two extents to be equal, but these inputs make them {found[1]} and {found[2]}; "
-                "check that the inputs fit one another, and are not longer than the model allows"
-            ) from error
-
-    def kernel(self, symbol: str, kinds: Sequence[tuple[Any, np.dtype]]) -> Callable[[list[np.ndarray]], None]:
-        function = self._library.get_function(symbol, query_imports=True)
-        return lambda arrays: function(*arrays)
-
-    def libraries(self) -> list[Any]:
-        return code.libraries(self._library)
-
-    def export(self, path: Path) -> None:
-        self._library.export_library(str(path), fcompile=toolchain.link)
+def link(mod: Any, cpu: Any) -> Machine:
+    plan = devices.Plan.of(mod)
+    with cuda.compiling(plan.gpu, {}):
+        return Machine(tvm.compile(mod, cpu).mod, plan.devices)
 
 
-def _flat(value: Any) -> list[Any]:
-    if isinstance(value, tuple | int | float):  # A shape, or a scalar.
-        return [compat.tensor(np.array(value, "float64" if isinstance(value, float) else "int64"))]
-    return [value] if isinstance(value, tvm.runtime.Tensor) else [leaf for item in value for leaf in _flat(item)]
-
-
-def link(mod: Any, target: Any) -> _Machine:
-    return _Machine(tvm.compile(mod, target).mod)
-
-
-def load(path: Path) -> _Machine:
-    return _Machine(tvm.runtime.load_module(str(path)))
+def export(mod: Any, cpu: Any, linked: Executable) -> Library:
+    """With no driver at hand, TVM leaves CUDA as source. Compiled now, it needs no nvcc where it runs."""
+    gpu = None if mod is None or not toolchain.nvcc() else devices.Plan.of(mod).gpu
+    is_source = tvm.get_global_func("ffi.Module.create.cuda", allow_missing=True) is None
+    sources = code.gpu_sources(linked.library) if is_source else []
+    binaries = {cuda.key(text): toolchain.compile_cuda(text, gpu) for text in sources} if gpu else {}
+    return Library(code.export(linked.library), binaries)

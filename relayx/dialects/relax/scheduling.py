@@ -15,13 +15,14 @@ from relayx.dialects import modules
 from relayx.dialects.bounds import checked
 from relayx.dialects.relax.reader import read_module
 
-_SCHEDULED = "tirx.is_scheduled"
+SCHEDULED = "tirx.is_scheduled"
 _LANES = 16
 #: Below this many iterations, waking the other threads costs more than it saves.
 _PARALLEL_WORK = 1 << 13
 
 
-def lower_remaining_ops(mod: Any, target: Any) -> Any:
+def lowered(mod: Any, target: Any) -> Any:
+    """The module with its ops as fused, unscheduled TIR."""
     passes = relax.transform
     legalize = passes.LegalizeOps({"relax.take": _legalize_take})
     with target, tvm.transform.PassContext(opt_level=3):
@@ -29,6 +30,11 @@ def lower_remaining_ops(mod: Any, target: Any) -> Any:
             mod = step(mod)
         if _can_fuse(mod):
             mod = passes.FuseTIR()(passes.FuseOps()(passes.AnnotateTIROpPattern()(mod)))
+    return mod
+
+
+def lower_remaining_ops(mod: Any, target: Any) -> Any:
+    mod = lowered(mod, target)
     functions = [(name, item) for name, item in mod.functions_items() if isinstance(item, tirx.PrimFunc)]
     return modules.updated(mod, {name: _scheduled(item) for name, item in functions if _is_unscheduled(item)})
 
@@ -54,7 +60,7 @@ def _legalize_take(builder: Any, call: Any) -> Any:
 def _is_unscheduled(function: Any) -> bool:
     """A reshape is left as it is, for the pipeline to recognise and turn into a view."""
     has_blocks = isinstance(function.body, s_tir.SBlockRealize) and function.body.block.name_hint == "root"
-    return has_blocks and _SCHEDULED not in function.attrs and not relax.analysis.has_reshape_pattern(function)
+    return has_blocks and SCHEDULED not in function.attrs and not relax.analysis.has_reshape_pattern(function)
 
 
 def _scheduled(function: Any) -> Any:
@@ -65,7 +71,7 @@ def _scheduled(function: Any) -> Any:
             _attempt(schedule.compute_inline, block)
     for block in schedule.get_child_blocks(root):
         _attempt(_schedule_block, schedule, block)
-    return schedule.mod["main"].with_attr(_SCHEDULED, True)
+    return schedule.mod["main"].with_attr(SCHEDULED, True)
 
 
 def _attempt(step: Any, *arguments: Any) -> None:

@@ -8,7 +8,7 @@ from tvm import relay
 
 from relayx.dialects.relay.builder import RelayBuilder as builder
 from relayx.dialects.relay.inference import typed
-from relayx.dialects.relay.linking import dispatch, has_generator, link, load
+from relayx.dialects.relay.linking import dispatch, export, has_generator, link
 from relayx.dialects.relay.patterns import stock_patterns, translate
 from relayx.dialects.relay.reader import read, read_module
 from relayx.errors import Error
@@ -17,9 +17,9 @@ from relayx.graph.view import FREE, Graph, Node
 __all__ = [
     "builder",
     "dispatch",
+    "export",
     "has_generator",
     "link",
-    "load",
     "read",
     "read_module",
     "stock_patterns",

@@ -1,4 +1,4 @@
-"""Hand regions to Relay's build pipeline, and run the result in its virtual machine.
+"""Hand regions to Relay's build pipeline, and build the result for its virtual machine.
 
 A generated kernel travels in its function's attributes to the external code generator "relayx".
 """
@@ -8,23 +8,20 @@ from __future__ import annotations
 import json
 import logging
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from pathlib import Path
 from typing import Any
 
-import numpy as np
 import tvm
 from tvm import autotvm, relay
-from tvm.runtime import vm
 
-from relayx import compat, targets, toolchain
+from relayx import compat, targets
+from relayx.dialects import devices, modules
 from relayx.dialects import kernels as code
-from relayx.dialects import modules
 from relayx.dialects.attributes import of_function
 from relayx.dialects.kernels import Kernel
+from relayx.dialects.relay import cuda
 from relayx.dialects.relay.builder import RelayBuilder
-from relayx.dialects.relay.calls import Call
 from relayx.dialects.relay.inference import typed
 from relayx.dialects.relay.reader import read, read_module
 from relayx.dialects.relay.safeguards import safeguarded
@@ -32,10 +29,13 @@ from relayx.dialects.rewriting import Rewriter
 from relayx.graph import marks
 from relayx.graph.edits import Edits
 from relayx.graph.view import Graph
+from relayx.runtime.base import Device, Executable, Library
+from relayx.runtime.relay import Machine
 
 _GENERATOR = "relayx"
 _TIR = "relayx.tir"
 _BUILD = "relayx.build"
+_PLACING = ("device_copy", "on_device")
 
 
 @tvm.register_func(f"relay.ext.{_GENERATOR}", override=True)
@@ -55,7 +55,17 @@ def has_generator(name: str) -> bool:
     return tvm.get_global_func(f"relay.ext.{name}", allow_missing=True) is not None
 
 
-def dispatch(mod: Any, kernels: Mapping[str, Kernel], external: Mapping[str, str], target: Any) -> Any:
+def dispatch(
+    mod: Any,
+    kernels: Mapping[str, Kernel],
+    external: Mapping[str, str],
+    cpu: Any,
+    offloaded: Mapping[str, Any] | None = None,
+) -> Any:
+    offloaded = offloaded or {}
+    plan = devices.Plan.make(read, mod, offloaded, [*kernels, *external], cpu)
+    if plan.gpu:
+        cuda.is_supplied()
     functions = {name: _external(mod[name], generator, name) for name, generator in external.items()}
     functions |= {name: _generated(mod[name], kernel) for name, kernel in kernels.items()}
     graphs = read_module(mod)
@@ -65,7 +75,25 @@ def dispatch(mod: Any, kernels: Mapping[str, Kernel], external: Mapping[str, str
     edits = Edits(renamed=callees, appended={name: kernel.constants for name, kernel in kernels.items()})
     mod = modules.redirected(RelayBuilder(), mod, graphs, edits)
     added = {callees[name]: function for name, function in functions.items() if mentions[name] < 2}
-    return typed(_inline_plain_regions(modules.updated(mod, added)))
+    mod = modules.updated(mod, added)
+    return plan.record(typed(_inline_plain_regions(_placed(typed(mod), offloaded, plan) if plan.is_mixed else mod)))
+
+
+def _placed(mod: Any, offloaded: Mapping[str, Any], plan: devices.Plan) -> Any:
+    """Relay infers from the copies where each op runs. It puts a constant on one device, so none is shared."""
+    builder, graphs = RelayBuilder(), read_module(mod)
+    functions = {}
+    for name in plan.scheduled:
+        own = {node: builder.constant(node.value) for node in graphs[name].nodes if node.is_constant}
+        functions[name] = Rewriter(builder, Edits(replaced=own)).function(mod[name], graphs[name])
+
+    def copy(value: Any, source: Device, destination: Device) -> Any:
+        return relay.op.device_copy(value, tvm.device(*source), tvm.device(*destination))
+
+    def pin(call: Any, device: Device) -> Any:
+        return relay.annotation.on_device(call, tvm.device(*device), constrain_result=True)
+
+    return devices.with_copies(builder, modules.updated(mod, functions), graphs, offloaded, copy, pin)
 
 
 def _inline_plain_regions(mod: Any) -> Any:
@@ -141,45 +169,25 @@ class _Untuned(autotvm.DispatchContext):
         self._configs[str(target), workload] = cfg
 
 
-class _Machine:
-    def __init__(self, library: Any) -> None:
-        self._library = library
-        self._calls: tuple[Any, Any, list[Any]] | None = None
-
-    def run(self, tensors: Sequence[Any]) -> list[Any]:
-        if self._calls is None:
-            self._vm = vm.VirtualMachine(self._library, tvm.cpu())
-            has_probe = self._library["get_function_arity"]("main") > len(tensors)
-            probe = [tvm.nd.array(np.zeros((), "float32"))] if has_probe else []
-            self._calls = self._vm.module["set_input"], self._vm.module["invoke"], probe
-        set_input, invoke, probe = self._calls
-        set_input("main", *tensors, *probe)
-        result = invoke("main")
-        return _flat(result[0] if probe else result)
-
-    def kernel(self, symbol: str, kinds: Sequence[tuple[Any, np.dtype]]) -> Call:
-        return Call(self._library.get_function(symbol, query_imports=True), kinds)
-
-    def libraries(self) -> list[Any]:
-        return code.libraries(self._library)
-
-    def export(self, path: Path) -> None:
-        self._library.export_library(str(path), fcompile=toolchain.link)
+def link(mod: Any, cpu: Any) -> Machine:
+    with cuda.source_only():
+        return Machine(_build(mod, cpu), devices.Plan.of(mod).devices)
 
 
-def _flat(value: Any) -> list[Any]:
-    return [value] if isinstance(value, tvm.nd.NDArray) else [leaf for item in value for leaf in _flat(item)]
+def export(mod: Any, cpu: Any, linked: Executable) -> Library:
+    return Library(code.export(_build(mod, cpu) if mod is not None and cuda.is_supplied() else linked.library), {})
 
 
-def link(mod: Any, target: Any) -> _Machine:
-    if not (mod["main"].params and any(node.is_op for node in read(mod["main"]).nodes)):
+def _build(mod: Any, cpu: Any) -> Any:
+    plan, nodes = devices.Plan.of(mod), read(mod["main"]).nodes
+    if not (mod["main"].params and any(node.is_op and node.native_op not in _PLACING for node in nodes)):
         # With no op of its own to compile, the virtual machine's compiler prints a notice. Give it one.
         main, probe = mod["main"], relay.var("probe", shape=())
         mod = modules.updated(mod, {"main": relay.Function([*main.params, probe], relay.Tuple([main.body, -probe]))})
+    gpus = [target for target in plan.targets if targets.is_gpu(target)]
+    if gpus:
+        cuda.is_supplied()
+    target = [cpu.with_host(cpu), *gpus] if gpus and plan.is_mixed else next(iter(gpus), cpu)
     # Level 3 would change layouts around every op left on the host, and fold scales with no regard to sharing.
     with _offline(), _without_advice(), compat.pass_context(opt_level=2):
-        return _Machine(relay.vm.compile(safeguarded(mod), target).mod)
-
-
-def load(path: Path) -> _Machine:
-    return _Machine(tvm.runtime.load_module(str(path)))
+        return relay.vm.compile(safeguarded(mod), target).mod

@@ -1,0 +1,184 @@
+"""Which devices a dispatched module uses, and the copies between them.
+
+A module that one device runs whole needs no copies. In any other the host comes first: inputs, constants and
+results are the host's, and a value is copied once to each other device that reads it.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from relayx import targets
+from relayx.dialects import modules
+from relayx.dialects.attributes import of_function
+from relayx.dialects.base import Builder, Dialect
+from relayx.dialects.ordering import through_tuples
+from relayx.dialects.rewriting import Frame, Rewriter, Task
+from relayx.graph import marks
+from relayx.graph.edits import Edits
+from relayx.graph.view import FREE, Graph, Node
+from relayx.runtime.base import CODES, HOST, Device
+
+_PLAN = "relayx.devices"
+#: The expression that copies a tensor from one device to another, and that which says where a call runs.
+Copy = Callable[[Any, Device, Device], Any]
+Pin = Callable[[Any, Device], Any]
+
+
+@dataclass(frozen=True)
+class Plan:
+    #: The target of each device, in the order that the virtual machine must be given them. Empty for the host alone.
+    targets: list[Any]
+    #: The regions that TVM's own schedules run on a device.
+    scheduled: list[str]
+
+    @property
+    def devices(self) -> list[Device]:
+        return [targets.device(target) for target in self.targets] or [HOST]
+
+    @property
+    def gpu(self) -> str | None:
+        return targets.gpu_architecture(*self.targets)
+
+    @property
+    def is_mixed(self) -> bool:
+        return len(self.targets) > 1
+
+    @staticmethod
+    def make(read: Callable[[Any], Graph], mod: Any, offloaded: Mapping[str, Any], coded: list[str], cpu: Any) -> Plan:
+        """`offloaded` has the target of each region that is not the host's. The `coded` have a code generator."""
+        others = list({targets.device(target): target for target in offloaded.values()}.values())
+        nodes = read(mod["main"]).nodes if len(others) == 1 and "main" in mod else []
+        steps = [node for node in nodes if node.op not in (*FREE, "input", "tuple", "tuple_item")]
+        is_whole = bool(steps) and all(_callee(node) in offloaded for node in steps)
+        return Plan(others if is_whole or not others else [cpu, *others], sorted(offloaded.keys() - coded))
+
+    @staticmethod
+    def of(mod: Any) -> Plan:
+        described, scheduled = json.loads(of_function(mod).get(_PLAN, "[[], []]"))
+        return Plan([targets.resolve(text) for text in described], scheduled)
+
+    def record(self, mod: Any) -> Any:
+        described = [targets.to_text(target) for target in self.targets]
+        return mod.with_attr(_PLAN, json.dumps([described, self.scheduled])) if described else mod
+
+
+def _callee(node: Node) -> str | None:
+    """The name of the region that a node calls."""
+    if node.op != "call" or (callee := node.operands[0]).op not in ("global", "function"):
+        return None
+    return callee.attrs["name"] if callee.op == "global" else callee.attrs.get(marks.NAME)
+
+
+def is_copy(node: Node) -> bool:
+    return node.native_op in ("device_copy", "relax.to_vdevice")
+
+
+def with_copies(
+    builder: Builder, mod: Any, graphs: Mapping[str, Graph], offloaded: Mapping[str, Any], copy: Copy, pin: Pin
+) -> Any:
+    """The module with a copy wherever a value crosses between devices."""
+    homes = {name: targets.device(target) for name, target in offloaded.items()}
+    callers = {
+        name: _Placer(builder, Edits(), homes=homes, copy=copy, pin=pin).function(mod[name], graph)
+        for name, graph in graphs.items()
+        if any(_callee(node) in homes for node in graph.walk())
+    }
+    return modules.updated(mod, callers)
+
+
+@dataclass(kw_only=True)
+class _Placer(Rewriter):
+    homes: Mapping[str, Device]
+    copy: Copy
+    pin: Pin
+    #: Each value on the devices that hold it so far. A node of a branch has its own entry for copies made there.
+    _held: dict[tuple[Node, Device], Any] = field(default_factory=dict)
+    _fields: dict[Node, list[Any]] = field(default_factory=dict)
+
+    def _copy(self, node: Node, frame: Frame) -> Task:
+        source = node.operands[0].origin if node.op == "tuple_item" else None
+        if source in self._fields:
+            frame.body.enter(node)
+            home, (there, here) = self._home(source), self._fields[source][node.attrs["index"]]
+            self._held[node, home] = there
+            self._bind(there if here is None else here, node, frame)
+        elif _callee(node) in self.homes:
+            self._call(node, frame)
+        else:
+            yield from super()._copy(node, frame)
+
+    def _home(self, call: Node) -> Device:
+        return self.homes.get(_callee(call) or "", HOST)
+
+    def _call(self, node: Node, frame: Frame) -> None:
+        frame.body.enter(node)
+        home, keep = self._home(node), lambda expr: frame.body.temporary(expr, exported=True)
+        operands = [self._value(node.operands[0], frame), *(self._at(item, home, frame) for item in node.operands[1:])]
+        result = keep(self.pin(self.builder.copy(node, operands, []), home))
+        if node.type.fields is None:
+            self._held[node, home] = result
+            self._bind(self.copy(result, home, HOST) if self._leaves(node, home) else result, node, frame)
+            return
+        items = [user for user in node.users if user.op == "tuple_item"]
+        is_read_whole = node.is_output or len(items) < len(node.users)
+        leaving = {item.attrs["index"] for item in items if self._leaves(item, home)}
+        self._fields[node] = []
+        for index in range(len(node.type.fields)):
+            there = keep(self.builder.item(result, index))
+            here = keep(self.copy(there, home, HOST)) if is_read_whole or index in leaving else None
+            self._fields[node].append((there, here))
+        self._bind(
+            self.builder.tuple([here for _, here in self._fields[node]]) if is_read_whole else result, node, frame
+        )
+
+    def _leaves(self, node: Node, home: Device) -> bool:
+        return node.is_output or any(self._home(user) != home for user in node.users)
+
+    def _at(self, node: Node, device: Device, frame: Frame) -> Any:
+        if node.type.dtype is None:  # The shape that carries symbolic extents.
+            return self._value(node, frame)
+        if (node.origin, device) in self._held:
+            return self._held[node.origin, device]
+        if (node, device) not in self._held:
+            moved = self.copy(self._value(node, frame), HOST, device)
+            self._held[node, device] = frame.body.temporary(moved, exported=True)
+        return self._held[node, device]
+
+
+def open_borders(dialect: Dialect, mod: Any) -> tuple[Any, list[Device]]:
+    """Leave to the caller the copies of parameters that only one device reads, and of results that one made.
+
+    Returns the module, and the device of each parameter.
+    """
+    plan, graphs = Plan.of(mod), dialect.read_module(mod)
+    main = graphs["main"]
+    if not plan.is_mixed or any("main" in modules.globals_read(graph) for graph in graphs.values()):
+        return mod, [plan.devices[0]] * len(main.inputs)
+    places, dropped = [], []
+    for node in main.inputs:
+        is_only_copied = len(node.users) == 1 and is_copy(node.users[0]) and not node.is_output
+        places.append(_destination(node.users[0]) if is_only_copied else HOST)
+        dropped += node.users if is_only_copied else []
+    # Relay keeps the fields of a tuple on one device, so it is all the results or none.
+    results = [node for node in through_tuples([main.result]) if node.op != "tuple"]
+    gathering = {node for node in main.nodes if node.op == "tuple" and _only_gathers(node)}
+    if len(plan.targets) == 2 and all(is_copy(node) and gathering.issuperset(node.users) for node in results):
+        dropped += results
+    edits = Edits(replaced={node: node.operands[0] for node in dropped})
+    opened = Rewriter(dialect.builder(), edits).function(mod["main"], main)
+    return modules.with_main(dialect, mod, opened), places
+
+
+def _only_gathers(node: Node) -> bool:
+    return all(user.op == "tuple" and _only_gathers(user) for user in node.users)
+
+
+def _destination(copy: Node) -> Device:
+    attrs, kinds = copy.native.expr.attrs, {code: kind for kind, code in CODES.items()}
+    if copy.native_op == "device_copy":
+        return kinds[attrs.dst_virtual_device.device_type_int], int(attrs.dst_virtual_device.virtual_device_id)
+    return kinds[attrs.dst_vdevice.target.get_target_device_type()], int(attrs.dst_vdevice.vdevice_id)

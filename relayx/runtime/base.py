@@ -1,0 +1,47 @@
+"""What each generation's runtime provides."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+#: A kind of device and its number.
+Device = tuple[str, int]
+HOST: Device = ("cpu", 0)
+#: DLPack's number for each kind.
+CODES = {"cpu": 1, "cuda": 2}
+#: TVM's kernels count on it, unless they say otherwise.
+ALIGNMENT = 64
+
+
+class Library(NamedTuple):
+    """A built module as it is saved."""
+
+    code: bytes
+    #: Machine code for the CUDA source that it holds, by `cuda.key`.
+    binaries: Mapping[str, bytes]
+
+
+class Executable(Protocol):
+    """A built module in TVM's virtual machine."""
+
+    library: Any
+
+    def run(self, tensors: Sequence[Any]) -> list[Any]: ...
+    def kernel(self, symbol: str, kinds: Sequence[tuple[Any, np.dtype]]) -> Callable[[list[np.ndarray]], None]:
+        """A kernel as a function of contiguous, writable arrays of these shapes and dtypes, which it does not copy."""
+
+
+class Runtime(Protocol):
+    def function(self, name: str) -> Any:
+        """One of TVM's global functions, or None."""
+
+    def load(self, path: Path, devices: Sequence[Device]) -> Executable: ...
+    def empty(self, shape: Sequence[int], dtype: str, device: Device) -> Any: ...
+    def shared(self, value: Any) -> Any:
+        """A DLPack tensor as TVM's, with no copy. Raises unless it is contiguous and aligned."""
+
+    def write(self, tensor: Any, array: np.ndarray) -> None: ...
+    def read(self, tensor: Any) -> np.ndarray: ...
+    def synchronize(self, device: Device) -> None: ...

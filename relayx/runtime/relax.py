@@ -1,0 +1,104 @@
+"""The runtime of today's TVM. `import tvm` would load the compiler too, which takes 150 MB."""
+
+import contextlib
+import ctypes
+import importlib
+import os
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tvm_ffi
+
+from relayx import installation
+from relayx.errors import Error
+from relayx.runtime.base import ALIGNMENT, CODES, HOST, Device
+
+_POOLED = 2
+
+
+def function(name: str) -> Any:
+    return tvm_ffi.get_global_func(name, allow_missing=True)
+
+
+def _load_libraries() -> None:
+    found = [path for folder in installation.FOLDERS for path in Path(folder, "lib").glob("libtvm_runtime.*")]
+    if not found or "TVM_LIBRARY_PATH" in os.environ:
+        importlib.import_module("tvm")
+        return
+    ctypes.CDLL(str(found[0]), ctypes.RTLD_GLOBAL)
+    for part in ("extra", "cuda"):
+        with contextlib.suppress(OSError):
+            ctypes.CDLL(str(found[0].with_stem(f"libtvm_runtime_{part}")))
+
+
+if function("runtime.NumThreads") is None:
+    _load_libraries()
+_allocate, _copy_in, _copy_out, _wait = (
+    tvm_ffi.get_global_func(f"runtime.{name}")
+    for name in ("TVMTensorAllocWithScope", "TVMTensorCopyFromBytes", "TVMTensorCopyToBytes", "Device_StreamSync")
+)
+
+
+class Machine:
+    def __init__(self, library: Any, devices: Sequence[Device]) -> None:
+        self.library = library
+        self._devices = devices if devices[-1] == HOST else [*devices, HOST]
+        self._main: Any = None
+
+    def run(self, tensors: Sequence[Any]) -> list[Any]:
+        if self._main is None:
+            with contextlib.suppress(ImportError):  # TVM has a few ops, such as `unique`, only in Python.
+                importlib.import_module("tvm")
+            self._vm = self.library["vm_load_executable"]()
+            self._vm["vm_initialization"](*(n for kind, i in self._devices for n in (CODES[kind], i, _POOLED)))
+            self._main = self._vm["main"]
+        try:
+            return _flat(self._main(*tensors))
+        except Exception as error:
+            if not (found := re.search(r"\((\d+) vs\. (\d+)\).*match_cast error", str(error))):
+                raise
+            raise Error(
+                f"the model needs two extents to be equal, but these inputs make them {found[1]} and {found[2]}; "
+                "check that the inputs fit one another, and are not longer than the model allows"
+            ) from error
+
+    def kernel(self, symbol: str, kinds: Sequence[tuple[Any, np.dtype]]) -> Callable[[list[np.ndarray]], None]:
+        entry = self.library.get_function(symbol, query_imports=True)
+        return lambda arrays: entry(*arrays)
+
+
+def _flat(value: Any) -> list[Any]:
+    if isinstance(value, tuple | int | float):  # A shape, or a scalar.
+        array = np.array(value, "float64" if isinstance(value, float) else "int64")
+        value = empty(array.shape, str(array.dtype), HOST)
+        write(value, array)
+    return [value] if isinstance(value, tvm_ffi.Tensor) else [leaf for item in value for leaf in _flat(item)]
+
+
+def load(path: Path, devices: Sequence[Device]) -> Machine:
+    return Machine(tvm_ffi.load_module(str(path)), devices)
+
+
+def empty(shape: Sequence[int], dtype: str, device: Device) -> Any:
+    return _allocate(tvm_ffi.Shape(shape), tvm_ffi.dtype(dtype), tvm_ffi.device(*device), None)
+
+
+def shared(value: Any) -> Any:
+    return tvm_ffi.from_dlpack(value, require_alignment=ALIGNMENT, require_contiguous=True)
+
+
+def write(tensor: Any, array: np.ndarray) -> None:
+    _copy_in(tensor, ctypes.c_void_p(array.ctypes.data), array.nbytes)
+
+
+def read(tensor: Any) -> np.ndarray:
+    array = np.empty(tuple(tensor.shape), str(tensor.dtype))
+    _copy_out(tensor, ctypes.c_void_p(array.ctypes.data), array.nbytes)
+    return array
+
+
+def synchronize(device: Device) -> None:
+    _wait(tvm_ffi.device(*device), 0)

@@ -1,0 +1,94 @@
+"""The runtime of TVM 0.19."""
+
+import ctypes
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tvm
+from tvm._ffi._ctypes.types import TVMValue
+from tvm._ffi.base import _LIB, raise_last_ffi_error
+from tvm._ffi.runtime_ctypes import ArgTypeCode
+from tvm.runtime import vm
+from tvm.runtime.ndarray import numpyasarray
+
+from relayx.runtime.base import Device
+
+_NOTHING = ctypes.c_char * 0
+
+
+def function(name: str) -> Any:
+    return tvm.get_global_func(name, allow_missing=True)
+
+
+class Machine:
+    def __init__(self, library: Any, devices: Sequence[Device]) -> None:
+        self.library, self._devices = library, devices
+        self._calls: tuple[Any, Any, list[Any]] | None = None
+
+    def run(self, tensors: Sequence[Any]) -> list[Any]:
+        if self._calls is None:
+            self._vm = vm.VirtualMachine(self.library, [tvm.device(*device) for device in self._devices])
+            has_probe = self.library["get_function_arity"]("main") > len(tensors)
+            probe = [tvm.nd.array(np.zeros((), "float32"))] if has_probe else []
+            self._calls = self._vm.module["set_input"], self._vm.module["invoke"], probe
+        set_input, invoke, probe = self._calls
+        set_input("main", *tensors, *probe)
+        result = invoke("main")
+        return _flat(result[0] if probe else result)
+
+    def kernel(self, symbol: str, kinds: Sequence[tuple[Any, np.dtype]]) -> "_Call":
+        return _Call(self.library.get_function(symbol, query_imports=True), kinds)
+
+
+def _flat(value: Any) -> list[Any]:
+    return [value] if isinstance(value, tvm.nd.NDArray) else [leaf for item in value for leaf in _flat(item)]
+
+
+class _Call:
+    """Calls a kernel on NumPy arrays through the C interface, with all but their addresses prepared once.
+
+    TVM's Python layer copies every array, and takes longer to pack the arguments than a small model takes to run.
+    """
+
+    def __init__(self, function: Any, kinds: Sequence[tuple[Any, np.dtype]]) -> None:
+        count = len(kinds)
+        described = [numpyasarray(np.empty(shape, dtype)) for shape, dtype in kinds]
+        self._tensors, self._kept = [tensor for tensor, _ in described], (function, described)
+        values = (TVMValue * count)()
+        for value, tensor in zip(values, self._tensors, strict=True):
+            value.v_handle = ctypes.addressof(tensor)
+        codes = (ctypes.c_int * count)(*[ArgTypeCode.DLTENSOR_HANDLE] * count)
+        results = ctypes.pointer(TVMValue()), ctypes.pointer(ctypes.c_int())
+        self._arguments = function.handle, values, codes, ctypes.c_int(count), *results
+
+    def __call__(self, arrays: list[Any]) -> None:
+        for tensor, array in zip(self._tensors, arrays, strict=True):
+            tensor.data = ctypes.addressof(_NOTHING.from_buffer(array))
+        if _LIB.TVMFuncCall(*self._arguments):
+            raise_last_ffi_error()
+
+
+def load(path: Path, devices: Sequence[Device]) -> Machine:
+    return Machine(tvm.runtime.load_module(str(path)), devices)
+
+
+def empty(shape: Sequence[int], dtype: str, device: Device) -> Any:
+    return tvm.nd.empty(shape, dtype, tvm.device(*device))
+
+
+def shared(value: Any) -> Any:
+    return value if isinstance(value, tvm.nd.NDArray) else tvm.nd.from_dlpack(value)
+
+
+def write(tensor: Any, array: np.ndarray) -> None:
+    tensor.copyfrom(array)
+
+
+def read(tensor: Any) -> np.ndarray:
+    return tensor.numpy()
+
+
+def synchronize(device: Device) -> None:
+    tvm.device(*device).sync()
