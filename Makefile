@@ -7,6 +7,7 @@ $(error TVM must be relay or relax, not '$(TVM)')
 endif
 
 TOOLS = .venvs/$(lastword $(TVM))/bin
+COMMA = ,
 PYTHONS = $(TVM:%=--python .venvs/%/bin/python)
 
 .PHONY: demo test lint docs benchmark clean
@@ -24,6 +25,7 @@ pytest-%:
 lint: .venvs/$(lastword $(TVM))/test.installed
 	$(TOOLS)/ruff check .
 	$(TOOLS)/ruff format --check .
+	$(TOOLS)/clang-format --dry-run --Werror relayx/backends/dnnl/native/*.cc relayx/backends/dnnl/native/*.h
 	$(TOOLS)/mypy
 	$(TOOLS)/lint-imports --no-cache
 
@@ -34,6 +36,8 @@ benchmark: $(TVM:%=.venvs/%/benchmark.installed)
 	$(TOOLS)/python -m benchmarks.speed $(PYTHONS) --rounds 9 --chart docs/speed.svg
 	$(TOOLS)/python -m benchmarks.scaling $(PYTHONS) --rounds 5
 	$(TOOLS)/python -m benchmarks.cell $(PYTHONS)
+	$(TOOLS)/relayx build-dnnl
+	$(TOOLS)/python -m benchmarks.backends $(PYTHONS)
 	$(TOOLS)/python -m benchmarks.dynamo $(PYTHONS) --rounds 9
 	set -e; for tvm in $(TVM); do .venvs/$$tvm/bin/python -m benchmarks.partitioning; done
 	set -e; for tvm in $(TVM); do .venvs/$$tvm/bin/python -m benchmarks.loading; done
@@ -44,5 +48,5 @@ clean:
 # .venvs/GENERATION/EXTRA.installed records that the environment has that extra.
 .venvs/%.installed: pyproject.toml
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --editable ".[$(*D),$(*F)]"
+	$(@D)/bin/pip install --quiet --editable ".[$(*D),$(*F)$(if $(filter test benchmark,$(*F)),$(COMMA)dnnl)]"
 	touch $@

@@ -51,6 +51,8 @@ _HOMES = {
     "Program": "backends.contract",
     "Verify": "report.verification",
     "backend_from_patterns": "passes.partitioning",
+    "check": "report.checking",
+    "choices": "placement",
     "compile": "compilation",
     "cpu_backend": "backends.cpu",
     "explain": "report.explanation",

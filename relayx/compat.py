@@ -172,6 +172,13 @@ def check(condition: Any, message: str) -> Any:
     return tir.AssertStmt(condition, StringImm("RuntimeError"), [StringImm(message)])
 
 
+def fail(message: Any) -> Any:
+    """A statement that fails the call with the C string at the address `message`."""
+    name, kind = ("TVMAPISetLastError", []) if HAS_RELAY else ("TVMFFIErrorSetRaisedFromCStr", ["RuntimeError"])
+    record = tir.call_extern("int32", name, *kind, message)
+    return tir.SeqStmt([tir.Evaluate(record), tir.Evaluate(tir.tvm_throw_last_error())])
+
+
 def prefetch(address: Any, locality: int) -> Any:
     dtype, name = ("int32", "tir.prefetch") if HAS_RELAY else ("void", "tirx.prefetch")
     return tir.Evaluate(tir.call_intrin(dtype, name, address, 0, locality, 1))
@@ -184,8 +191,10 @@ def pass_context(opt_level: int) -> Any:
 
 def build(module: Any, symbol: str, target: Any, lowered: bool) -> Any:
     """Machine code for a TIR module. A lowered one has plain loops over flat buffers, and is not optimised."""
-    if not lowered or target.kind.name == "cuda":
+    if not lowered:
         return tvm.build(module, target=target) if HAS_RELAY else tir.build(module, target)
+    if target.kind.name == "cuda":
+        return _build_for_gpu(module, target)
     passes = tir.transform
     steps = [passes.BindTarget(target.with_host(target)), passes.MakePackedAPI()]
     steps += [passes.LowerTVMBuiltin(), passes.LowerIntrin()]
@@ -196,3 +205,18 @@ def build(module: Any, symbol: str, target: Any, lowered: bool) -> Any:
         if name.name_hint != symbol:
             module.update_func(name, function.with_attr("global_symbol", f"{symbol}_{name.name_hint}"))
     return tvm.get_global_func("target.build.llvm")(module, target)
+
+
+def _build_for_gpu(module: Any, target: Any) -> Any:
+    """The kernels are the functions that have a CUDA target already. Their barriers and buffers stay as written."""
+    passes = tir.transform
+    if HAS_RELAY:
+        steps = [passes.MakePackedAPI(), passes.LowerDeviceKernelLaunch()]
+    else:
+        steps = [passes.SplitHostDevice(), passes.MakePackedAPI()]
+    module = tvm.transform.Sequential([passes.BindTarget(target), *steps])(module)
+    host = passes.Filter(lambda function: function.attrs["target"].kind.name != "cuda")(module)
+    device = passes.Filter(lambda function: function.attrs["target"].kind.name == "cuda")(module)
+    built = tvm.get_global_func("target.build.llvm")(passes.LowerIntrin()(passes.LowerTVMBuiltin()(host)), target.host)
+    built.import_module(tvm.get_global_func("target.build.cuda")(passes.LowerIntrin()(device), target))
+    return built

@@ -90,8 +90,9 @@ def check_precision(precision: Any, target: Any) -> None:
     if precision not in ("float32", "bfloat16"):
         raise Error(f"`precision` is 'float32' or 'bfloat16', not {precision!r}")
     if precision == "bfloat16" and is_gpu(target):
-        raise Error("precision='bfloat16' is for CPUs; leave it out, and give a GPU a float16 model")
-    if precision == "bfloat16" and not features(target) & {"avx512bf16", "bf16"}:
+        if cuda.capability(arch := str(target.attrs["arch"])) < 80:
+            raise Error(f"{arch} has no tensor cores for precision='bfloat16'; leave it out, or compile for sm_80")
+    elif precision == "bfloat16" and not features(target) & {"avx512bf16", "bf16"}:
         raise Error(
             f"the target CPU ({_describe(target).get('mcpu', 'generic')}) has no bfloat16 instructions "
             "(AVX512-BF16, or Arm's BF16); leave `precision` out, or give the `target` of a CPU that has them"
@@ -102,14 +103,17 @@ def to_text(target: Any) -> str:
     return json.dumps(_describe(target), sort_keys=True)
 
 
-def architecture(target: Any) -> str:
-    """That of a target's CPU."""
+def architecture(target: Any = None) -> str:
+    """That of a target's CPU, or of this machine."""
     return processor.architecture(_of_cpu(target).get("mtriple"))
 
 
 def features(target: Any) -> frozenset[str]:
     """The instruction-set extensions that code for this target's CPU may use."""
     return _features(json.dumps(_of_cpu(target), sort_keys=True))
+
+
+host_features = processor.features
 
 
 def _of_cpu(target: Any) -> dict[str, Any]:

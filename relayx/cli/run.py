@@ -2,7 +2,6 @@
 
 import argparse
 import zipfile
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,7 @@ import numpy as np
 import relayx
 from relayx import files
 from relayx.cli import shared
-from relayx.errors import Error, summary
+from relayx.errors import Error
 
 
 def add(commands: Any) -> None:
@@ -25,23 +24,14 @@ def add(commands: Any) -> None:
 
 def _run(arguments: argparse.Namespace) -> None:
     model = relayx.Model.load(arguments.file)
-    sources = [_source(text) for text in (*arguments.arrays, *arguments.input)]
+    arrays, named, paths = shared.read_arrays([*arguments.arrays, *arguments.input])
     if arguments.output:
-        shared.refuse_overwriting(arguments.output, [arguments.file, *(path for _, path in sources)])
+        shared.refuse_overwriting(arguments.output, [arguments.file, *paths])
         if not arguments.output.endswith(".npz") and (len(model.outputs) > 1 or not arguments.output.endswith(".npy")):
             count = len(model.outputs)
             raise Error(
                 f"the model has {count} output{'s' * (count > 1)}; end the name with {'.npy or ' * (count == 1)}.npz"
             )
-    arrays, named = [], {}
-    for name, path in sources:
-        for key, array in _read(path, name).items():
-            if key in named:
-                raise Error(f"the input {key!r} was given twice; give it once")
-            if key is None:
-                arrays.append(array)
-            else:
-                named[key] = array
     result = model(*arrays, **named)
     results = dict(
         zip((port.name for port in model.outputs), result if isinstance(result, tuple) else (result,), strict=True)
@@ -51,23 +41,6 @@ def _run(arguments: argparse.Namespace) -> None:
         return
     for name, array in results.items():
         print(f"{name}: {array.dtype} {array.shape}\n{np.array2string(array, threshold=24)}")
-
-
-def _source(text: str) -> tuple[str | None, str]:
-    name, separator, path = text.partition("=")
-    return (name, path) if separator and not Path(text).exists() else (None, text)
-
-
-def _read(path: str, name: str | None) -> dict[Any, np.ndarray]:
-    try:
-        data = np.load(path, allow_pickle=False)
-        if isinstance(data, np.ndarray):
-            return {name: data}
-        with data:
-            return {key: data[key] for key in data.files} if name is None else {name: data[name]}
-    except Exception as error:
-        cause = error.strerror if isinstance(error, OSError) and error.strerror else summary(error)
-        raise Error(f"cannot read {path!r} ({cause}); give a file that numpy.save or numpy.savez wrote") from None
 
 
 def _write(path: str, results: dict[str, np.ndarray]) -> None:
