@@ -77,11 +77,21 @@ def test_the_scale_of_attention_is_folded_into_the_query_weights():
         assert (" fdiv " in model.source(relayx.regions(model.module)[0].name)) == divides
 
 
-def test_an_lstm_cell_is_one_loop():
+@pytest.mark.parametrize("shape", [(3, 37), (9, 523)], ids=["at once", "in stages"])
+def test_an_lstm_cell_is_one_loop(shape):
     g = Onnx()
-    i, f, o, c, previous = (g.input(10, 37) for _ in range(5))
+    i, f, o, c, previous = (g.input(*shape) for _ in range(5))
     state = g.Add(g.Mul(g.Sigmoid(f), previous), g.Mul(g.Sigmoid(i), g.Tanh(c)))
     assert g.check(g.Mul(g.Sigmoid(o), g.Tanh(state)), state) == ["elementwise"]
+
+
+def test_stages_pass_on_values_of_any_dtype_along_rows_of_any_length():
+    g = Onnx()
+    x = g.input(3, 901) if RELAY else g.dynamic(3, "n")
+    y = g.Exp(g.Mul(x, g.input(3, 1)))
+    flags, whole = g.Greater(y, 1.0), g.Cast(g.Mul(x, 3.0), to=7)
+    z = g.Add(g.Where(flags, g.Tanh(y), g.Sigmoid(x)), g.Cast(whole, to=1))
+    assert g.check(z, y, sizes=() if RELAY else [{"n": 5}, {"n": 1699}]) == ["elementwise"]
 
 
 def test_an_elementwise_graph_is_one_loop_whatever_views_lie_in_it():
@@ -150,14 +160,16 @@ def test_layer_norm_is_accurate_when_the_mean_is_large():
 FUNCTIONS = {"exp": np.exp, "tanh": np.tanh, "erf": np.vectorize(math.erf), "sigmoid": lambda x: 1 / (1 + np.exp(-x))}
 
 
-@pytest.mark.parametrize("name", FUNCTIONS)
-def test_vector_functions_are_accurate_everywhere(name):
+@pytest.mark.parametrize(("name", "cpu"), [*((name, None) for name in FUNCTIONS), ("sigmoid", "generic")])
+def test_vector_functions_are_accurate_everywhere(name, cpu):
+    """A generic x86 CPU has no fused multiply-add."""
+    target = cpu and f"llvm -mcpu={cpu}"
     tiny_to_huge = np.logspace(-37, 38, 5000)
     special = [0.0, np.inf, -np.inf, np.nan, 88.7, 88.8, -87.0, -104.0]
     x = np.concatenate(
         [np.linspace(-90, 90, 40001), np.linspace(-9, 9, 100001), tiny_to_huge, -tiny_to_huge, special]
     ).astype("float32")
-    found = relayx.compile(module(lambda net, a: getattr(net, name)(a), a=x.shape))(x)
+    found = relayx.compile(module(lambda net, a: getattr(net, name)(a), a=x.shape), target=target)(x)
     with np.errstate(over="ignore"):
         expected = FUNCTIONS[name](x.astype("float64")).astype("float32")
     np.testing.assert_allclose(found, expected, rtol=5e-7, atol=2e-38)

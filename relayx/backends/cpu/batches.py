@@ -19,8 +19,8 @@ from relayx.backends.cpu.ops.movement import RESHAPES
 from relayx.graph.view import Node
 from relayx.graph.vocabulary import HEAVY
 
-#: Elements of a group's largest tensor: with its neighbours, it should fit a last cache of modest size.
-MOST_ELEMENTS = 5 << 19
+#: Elements of a group's largest tensor: with its neighbours, it should fit two cores' share of the last cache.
+MOST_ELEMENTS = 1 << 19
 
 _ELEMENTWISE = """add subtract multiply divide maximum minimum negative abs exp erf tanh sigmoid clip cast
     nn.relu nn.leaky_relu nn.prelu nn.silu nn.gelu nn.gelu_tanh""".split()

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from itertools import zip_longest
 from typing import Any
 
+import numpy as np
 import tvm
 
 from relayx import compat
@@ -23,8 +24,9 @@ from relayx.compat import tir
 #: Below this many element operations, waking the other threads costs more than it saves.
 _PARALLEL_WORK = 1 << 14
 _MOST_CHUNKS = 512
-#: Elements. More come from the thread's workspace.
-_MOST_ON_STACK = 1 << 18
+#: Bytes. More come from the thread's workspace.
+_MOST_ON_STACK = 1 << 20
+_LINE_BYTES = 64
 
 
 def stored_as(dtype: str) -> str:
@@ -161,15 +163,25 @@ class Emitter:
     @contextmanager
     def local(self, size: Size, dtype: str = "float32") -> Iterator[Memory]:
         """Memory of this thread. If every index into it is a constant, LLVM keeps it in registers."""
-        on_stack = is_static(size) and size <= _MOST_ON_STACK
+        kind = compat.DataType(stored_as(dtype))
+        on_stack = is_static(size) and size * kind.lanes * kind.bits // 8 <= _MOST_ON_STACK
         buffer = compat.flat_buffer("local", term(size), stored_as(dtype), scope="local" if on_stack else "global")
         with self._nested(lambda body: compat.allocate(buffer, body, on_stack)):
             yield Memory(self, buffer)
 
     @contextmanager
+    def scratch(self, size: Size, dtype: str = "float32") -> Iterator[Memory]:
+        """Like `local`, but it starts on a cache line. TVM aligns the stack that far only for a vector type."""
+        lanes = _LINE_BYTES // np.dtype(dtype).itemsize
+        with self.local(ceil_div(size, lanes), vector_type(dtype, lanes)) as lines:
+            buffer = compat.flat_buffer("scratch", term(size), stored_as(dtype), lines.buffer.data)
+            with self._nested(lambda body: compat.declare(buffer, lines.buffer.data, body)):
+                yield Memory(self, buffer)
+
+    @contextmanager
     def part(self, tensor: Tensor, origin: Any, size: Size) -> Iterator[None]:
         """Keep a tensor in this thread's memory, of which only `size` elements from `origin` on are touched."""
-        with self.local(size, tensor.dtype) as memory:
+        with self.scratch(size, tensor.dtype) as memory:
             self._parts[tensor] = Memory(self, memory.buffer, origin)
             yield
             del self._parts[tensor]

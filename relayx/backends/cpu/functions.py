@@ -12,6 +12,8 @@ from relayx.backends.cpu.emitter import Emitter, lanes_of, splat, vector_type
 from relayx.compat import tir
 
 _EXP = (1.0, 0.999999707, 0.499991493, 0.166676365, 0.0418979658, 0.00829030833)
+#: r coth(r / 2), in powers of r^2.
+_COTH = (2.0, 0.16666625, -0.0027667333)
 _TANH = (
     (0.999999985, 0.134004691, 0.00351874696, 2.09938812e-05, 1.38976977e-08),
     (1.0, 0.467337894, 0.0259649051, 0.00033236528, 7.99655479e-07),
@@ -78,17 +80,20 @@ def _polynomial(coefficients: Sequence[float], x: Any) -> Any:
     return total
 
 
-def _reduced(e: Emitter, x: Any, sign: int, shift: int) -> tuple[Any, Any]:
+def _reduced(e: Emitter, x: Any, sign: int, shift: int, is_rough: bool = False) -> tuple[Any, Any]:
     """r and 2^(n + shift), where x = r + sign n ln(2) and r is within ln(2) / 2 of zero.
 
-    The power is zero at 2^-127.
+    The power is zero at 2^-127, and infinite at 2^128. A rough r takes one fused multiply-add, and is off
+    by 2e-9 n.
     """
     lanes = lanes_of(x)
     # Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits with the exponent's bias.
     magic = 12582912.0 + 127 + shift
     rounded = e.let(x * (sign * 1.44269504) + magic)
     n = e.let(rounded - magic)
-    r = e.let(n * (sign * 2.12194440e-4) + (n * (sign * -0.693359375) + x))
+    r = x
+    for part in (0.693147181,) if is_rough else (0.693359375, -2.12194440e-4):
+        r = e.let(n * (-sign * part) + r)
     bits = tir.reinterpret(vector_type("uint32", lanes), rounded) << splat(23, "uint32", lanes)
     return r, tir.reinterpret(vector_type("float32", lanes), bits)
 
@@ -99,18 +104,15 @@ def exp(e: Emitter, x: Any) -> Any:
 
 
 def sigmoid(e: Emitter, x: Any) -> Any:
-    """With exp(r) as its Pade approximant (even + odd) / (even - odd), one division serves both."""
-    r, power = _reduced(e, at_most(e, e.let(tir.abs(x)), 88.0), sign=-1, shift=0)
-    square = e.let(r * r)
-    even, odd = e.let(square * 12.0 + 120.0), e.let(r * (square + 60.0))
-    larger, smaller = e.let(even + odd), e.let((even - odd) * power)
-    bits = tir.reinterpret(vector_type("int32", lanes_of(x)), x)
-    return tir.Select(tir.LT(bits, like(bits, 0)), smaller, larger) / (larger + smaller)
+    """exp(r) is (c + r) / (c - r) with c = r coth(r / 2), so one division serves both."""
+    r, power = _reduced(e, at_most(e, at_least(e, x, -89.0), 88.0), sign=-1, shift=0, is_rough=e.machine.has_fma)
+    c = e.let(_polynomial(_COTH, e.let(r * r)))
+    above = e.let(c + r)
+    return above / ((c - r) * power + above)
 
 
-def _odd_ratio(e: Emitter, fit: Sequence[Sequence[float]], x: Any) -> Any:
-    """x P(x^2) / Q(x^2), scaled so that Q starts with an addition."""
-    square = e.let(x * x)
+def _odd_ratio(e: Emitter, fit: Sequence[Sequence[float]], x: Any, square: Any) -> Any:
+    """x P(square) / Q(square), scaled so that Q starts with an addition."""
     above, below = (_polynomial([c / fit[1][-1] for c in coefficients], square) for coefficients in fit)
     return e.let(x * above / below)
 
@@ -122,8 +124,8 @@ def _with_sign_of(x: Any, magnitude: Any) -> Any:
 
 
 def tanh(e: Emitter, x: Any) -> Any:
-    """At 10, a little past the fitted range, the ratio exceeds 1. So the limits are exact."""
-    return _with_sign_of(x, at_most(e, _odd_ratio(e, _TANH, at_most(e, e.let(tir.abs(x)), 10.0)), 1.0))
+    """From 10 on, a little past the fitted range, the ratio exceeds 1. So the limits are exact."""
+    return at_least(e, at_most(e, _odd_ratio(e, _TANH, x, at_most(e, e.let(x * x), 100.0)), 1.0), -1.0)
 
 
 def erf(e: Emitter, x: Any) -> Any:
@@ -132,7 +134,8 @@ def erf(e: Emitter, x: Any) -> Any:
     root = e.let(_polynomial(_ERF_TAIL, size))
     square = e.let(root * root)
     tail = like(x, 1) - square * square
-    return _with_sign_of(x, tir.Select(tir.LT(size, like(x, 2.5)), _odd_ratio(e, _ERF, size), tail))
+    near = _odd_ratio(e, _ERF, size, e.let(size * size))
+    return _with_sign_of(x, tir.Select(tir.LT(size, like(x, 2.5)), near, tail))
 
 
 def gelu(e: Emitter, x: Any) -> Any:

@@ -16,7 +16,7 @@ from relayx.backends.cpu.emitter import Emitter, splat
 from relayx.backends.cpu.extents import Size, ceil_div, estimate, is_static, larger, term
 from relayx.backends.cpu.fusion import Kernel
 from relayx.backends.cpu.kernels.maps import Epilogue
-from relayx.backends.cpu.kernels.tiles import Prefetch, Tile, Tiling, pack
+from relayx.backends.cpu.kernels.tiles import LINE, Prefetch, Tile, Tiling, pack
 from relayx.backends.cpu.machine import Machine
 from relayx.backends.cpu.views import Constant, Tensor, View, constant, divide
 from relayx.compat import tir
@@ -38,6 +38,7 @@ class TiledProduct:
         self._is_grouped = kernel.columns != self._columns
         self._biases = None if bias is None else constant(pack(bias.reshape(-1, 1, self._columns), tiling.width))
         self.packed = _packed(e, right, tiling.width)
+        self._is_large = 4 * estimate(kernel.size, 1) > e.machine.l2 and isinstance(right.base, Constant)
         self.panels = self.packed.shape[1]
         self.epilogue = Epilogue(e, kernel)
 
@@ -54,6 +55,9 @@ class TiledProduct:
 
         for height in tiling.heights(e, index):
             with Tile.open(e, height, tiling.vectors) as tile:
+                for i, at in tile.cells if self._is_large else ():
+                    if at % LINE == 0:
+                        self.epilogue.prefetch(row + i, column + panel * tiling.width + at)
                 tile.fill(initial)
                 start = e.let(self.packed.at(item, panel))
                 tile.add_product(self._left.select(item), first, e.memory(self.packed.base), start, prefetch)

@@ -2,16 +2,21 @@
 
 All see their tensors as rows and columns, with vectors along the columns. A chain takes the longest rows
 that are evenly strided in all its operands, and cuts them up if there are too few for the threads.
+
+A chain with several costly functions takes each piece of a row through them in stages, by way of the first cache.
+A stage's constants then stay in registers, and its dependent operations are few enough for the CPU to overlap.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 from relayx import compat
 from relayx.backends.cpu.emitter import Emitter, splat
-from relayx.backends.cpu.extents import Size, ceil_div, is_static, term
+from relayx.backends.cpu.extents import Size, ceil_div, estimate, is_static, term
 from relayx.backends.cpu.fusion import Kernel
 from relayx.backends.cpu.tensors import Assemble, Gather, Map
 from relayx.backends.cpu.views import Constant, Tensor, View, divide, longest_rows
@@ -20,6 +25,8 @@ from relayx.compat import tir
 #: Elements of a row that one task takes.
 _CHUNK = 1536
 _INTERLEAVED = 6
+#: Vectors of a row. Loops over fewer would be too short to gain from stages.
+_LEAST_STAGED = 16
 
 
 def read(e: Emitter, view: View, columns: Size, row: Any, column: Any, lanes: int) -> Any:
@@ -43,6 +50,13 @@ class Epilogue:
         #: How many vectors to take at once. A long chain of dependent operations would leave units idle.
         self.together = _INTERLEAVED if any(member.is_costly for member in maps) else 1
 
+    def prefetch(self, row: Any, column: Any) -> None:
+        """Ask for the cache line at this place of each whole tensor that is read or stored."""
+        read = [view.base for view in self._kernel.outside_views() if view.is_whole]
+        stored = [member for member in self._kernel.members if member in self._kernel.stored]
+        for tensor in dict.fromkeys([*read, *stored]):
+            self._e.memory(tensor).prefetch(row * self._columns + column)
+
     def __call__(self, row: Any, column: Any, lanes: int, anchored: Any = None) -> None:
         e, kernel = self._e, self._kernel
         values: dict[Tensor, Any] = {}
@@ -62,31 +76,64 @@ class Epilogue:
                 e.memory(member).store(row * self._columns + column, value)
 
 
-def sweep(e: Emitter, rows: Size, columns: Size, cost: int, together: int = 1) -> Iterator[tuple[Any, Any, int]]:
-    """Visit every vector of a table. Yields its row, its first column and its lanes."""
-    chunks = ceil_div(columns, _CHUNK)
+def _chunks(e: Emitter, rows: Size, columns: Size, most: int, cost: int) -> Iterator[tuple[Any, Any, Size]]:
+    """Share out a table in pieces of rows. Yields the row, the first column and the width of one."""
+    chunks = ceil_div(columns, most)
     with e.loop(rows * chunks, work=rows * columns * cost) as task:
         row, chunk = map(e.let, divide(task, chunks))
-        for width in e.pieces(chunk, columns, _CHUNK):
-            for start, count in e.spans(width, e.machine.lanes * together):
-                for at, lanes in e.vectors(count, together):
-                    yield row, chunk * _CHUNK + start + at, lanes
+        for width in e.pieces(chunk, columns, most):
+            yield row, chunk * most, width
+
+
+def _vectors(e: Emitter, first: Any, width: Size, together: int = 1) -> Iterator[tuple[Any, int]]:
+    for start, count in e.spans(width, e.machine.lanes * together):
+        for at, lanes in e.vectors(count, together):
+            yield first + start + at, lanes
 
 
 def emit_chain(e: Emitter, kernel: Kernel) -> None:
     columns = kernel.row_length()
-    epilogue = Epilogue(e, kernel, columns)
-    for row, column, lanes in sweep(e, kernel.size // columns, columns, epilogue.cost, epilogue.together):
-        epilogue(row, column, lanes)
+    stages = _stages(kernel) if estimate(columns) >= _LEAST_STAGED * e.machine.lanes else [kernel]
+    whole = Epilogue(e, kernel)
+    # Stages share the first cache, and must leave registers for their constants.
+    most, together = (_CHUNK, whole.together) if len(stages) == 1 else (_CHUNK // 2, whole.together // 2)
+    passed = [member for stage in stages for member in stage.members if member in stage.stored - kernel.stored]
+    for row, first, width in _chunks(e, kernel.size // columns, columns, most, whole.cost):
+        with ExitStack() as parts:
+            for tensor in passed:
+                parts.enter_context(e.part(tensor, row * columns + first, most))
+            for stage in stages:
+                epilogue = Epilogue(e, stage, columns)
+                for column, lanes in _vectors(e, first, width, together):
+                    epilogue(row, column, lanes)
+
+
+def _stages(kernel: Kernel) -> list[Kernel]:
+    """A chain as several, with one costly function each."""
+    runs: list[list[Tensor]] = [[]]
+    for member in kernel.members:
+        if _is_costly(member) and any(map(_is_costly, runs[-1])):
+            runs.append([])
+        runs[-1].append(member)
+    stages = []
+    for number, run in enumerate(runs):
+        read_later = {view.base for later in runs[number + 1 :] for member in later for view in member.operands}
+        stages.append(replace(kernel, members=run, stored=(kernel.stored | read_later).intersection(run)))
+    return stages
+
+
+def _is_costly(tensor: Tensor) -> bool:
+    return isinstance(tensor, Map) and tensor.is_costly
 
 
 def emit_copy(e: Emitter, source: View, destination: View) -> None:
     columns = longest_rows(source.size, [source, destination])
     table = destination.reshape((source.size // columns, columns))
     assert table is not None
-    for row, column, lanes in sweep(e, source.size // columns, columns, 1):
-        value = read(e, source, columns, row, column, lanes)
-        e.memory(table.base).store(table.at(row, column), value, table.stride(1) or 1)
+    for row, first, width in _chunks(e, source.size // columns, columns, _CHUNK, 1):
+        for column, lanes in _vectors(e, first, width):
+            value = read(e, source, columns, row, column, lanes)
+            e.memory(table.base).store(table.at(row, column), value, table.stride(1) or 1)
 
 
 def emit_assemble(e: Emitter, tensor: Assemble) -> None:

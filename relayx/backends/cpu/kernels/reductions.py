@@ -91,7 +91,7 @@ def emit_rows(e: Emitter, kernel: Kernel, first: Any, count: Any) -> None:
     costly = [item for item in kernel.members if isinstance(item, Map) and item.is_costly and item.size == kernel.size]
     kept = costly[:4] if estimate(columns, 1) <= _LONGEST_KEPT else []
     with ExitStack() as stack:
-        memories: dict[Tensor, Memory] = {item: stack.enter_context(e.local(columns, item.dtype)) for item in kept}
+        memories: dict[Tensor, Memory] = {item: stack.enter_context(e.scratch(columns, item.dtype)) for item in kept}
         with e.loop(count) as row:
             _Row(e, kernel, e.let(first + row), memories).emit()
 

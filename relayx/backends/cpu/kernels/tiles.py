@@ -22,7 +22,7 @@ from relayx.backends.cpu.machine import Machine
 from relayx.backends.cpu.views import View, position
 from relayx.compat import tir
 
-_LINE = 16
+LINE = 16
 _UNROLL = 4
 #: More rows than this would run out of address registers.
 _MOST_ROWS = 12
@@ -182,7 +182,7 @@ class Tile:
                 if prefetch:
                     pace = -(-width // prefetch.share)
                     ahead = e.let(panel + left.shape[1] * (width + prefetch.turn * pace) + first * pace)
-                    for line in range(0, count * pace, _LINE):
+                    for line in range(0, count * pace, LINE):
                         right.prefetch(ahead + line)
                 weights_at = e.let(panel + first * width)
                 for k in range(count):

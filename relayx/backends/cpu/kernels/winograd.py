@@ -208,7 +208,8 @@ def _multiply(e: Emitter, kernel: Kernel, tensor: Convolution, plan: Plan, left:
     blocks = tiles.Blocks(tiling, min(max(e.machine.l2 * 5 // 8 // tile_bytes, 4), 12))
     pitch = plan.positions * width + _LINE
 
-    with e.loop(blocks.count * panels, work=tensor.size * depth) as task, e.local(blocks.most_rows * pitch) as products:
+    work = tensor.size * depth
+    with e.loop(blocks.count * panels, work=work) as task, e.scratch(blocks.most_rows * pitch) as products:
         index, panel = map(e.let, divide(task, panels))
         begin, end, first_row, last_row = blocks.bounds(e, index)
         with e.loop(plan.positions) as position, e.loop(end - begin) as within:
