@@ -59,6 +59,13 @@ def add_build(parser: argparse.ArgumentParser) -> None:
     )  # fmt: skip
 
 
+def add_data(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-d", "--data", action="append", default=[], metavar="INPUT",
+        help="a .npy file, NAME=FILE.npy or an .npz file, as 'relayx run' takes them (default: seeded examples)",
+    )  # fmt: skip
+
+
 def _shape(text: str) -> tuple[str, tuple[int, ...]]:
     name, _, shape = text.rpartition("=")
     extents = shape.strip("()[] ").replace("x", " ").replace(",", " ").split()

@@ -160,9 +160,9 @@ def open_borders(dialect: Dialect, mod: Any) -> tuple[Any, list[Device]]:
         return mod, [plan.devices[0]] * len(main.inputs)
     places, dropped = [], []
     for node in main.inputs:
-        is_only_copied = len(node.users) == 1 and is_copy(node.users[0]) and not node.is_output
-        places.append(_destination(node.users[0]) if is_only_copied else HOST)
-        dropped += node.users if is_only_copied else []
+        [place, *others] = {_reads_on(user) for user in node.users} | ({HOST} if node.is_output else set()) or {HOST}
+        places.append(HOST if others else place)
+        dropped += [user for user in node.users if is_copy(user) and not others]
     # Relay keeps the fields of a tuple on one device, so it is all the results or none.
     results = [node for node in through_tuples([main.result]) if node.op != "tuple"]
     gathering = {node for node in main.nodes if node.op == "tuple" and _only_gathers(node)}
@@ -177,8 +177,14 @@ def _only_gathers(node: Node) -> bool:
     return all(user.op == "tuple" and _only_gathers(user) for user in node.users)
 
 
-def _destination(copy: Node) -> Device:
-    attrs, kinds = copy.native.expr.attrs, {code: kind for kind, code in CODES.items()}
-    if copy.native_op == "device_copy":
-        return kinds[attrs.dst_virtual_device.device_type_int], int(attrs.dst_virtual_device.virtual_device_id)
-    return kinds[attrs.dst_vdevice.target.get_target_device_type()], int(attrs.dst_vdevice.vdevice_id)
+def _reads_on(node: Node) -> Device:
+    """Where a node wants a parameter. Relay's calls take weights with no copy, and are pinned to their device."""
+    node = next((user for user in node.users if user.native_op == "on_device" and node.op == "call"), node)
+    kinds = {code: kind for kind, code in CODES.items()}
+    if node.native_op == "relax.to_vdevice":
+        place = node.native.expr.attrs.dst_vdevice
+        return kinds[place.target.get_target_device_type()], int(place.vdevice_id)
+    if node.native_op in ("device_copy", "on_device"):
+        place = getattr(node.native.expr.attrs, "dst_virtual_device" if is_copy(node) else "virtual_device")
+        return kinds[place.device_type_int], int(place.virtual_device_id)
+    return HOST

@@ -32,26 +32,24 @@ def scheduled(name: str, function: Any, target: Any) -> tuple[Any, dict[Any, Any
             )(lowered(mod, target))
     else:
         mod = lower_remaining_ops(mod, target)
-    names = [str(item.name_hint) for item in mod.get_global_vars() if item.name_hint != "main"]
-    mod = mod.replace_global_vars({old: f"{name}_{old}" for old in names})
+    old = {str(key.name_hint): key for key in mod.get_global_vars() if key.name_hint != "main"}
+    renamed = {text: with_type(relax.GlobalVar(f"{name}_{text}"), key.ty) for text, key in old.items()}
     # No later pass may fuse or schedule them again, or build them for the host.
     settled = {"target": target if targets.is_gpu(target) else target.with_host(target), SCHEDULED: True}
-    kernels = {
-        key: item.with_attr(settled | {"op_pattern": _OPAQUE})
-        for key, item in mod.functions_items()
-        if isinstance(item, tirx.PrimFunc)
-    }
+    kernels = {key: mod[text].with_attr(settled | {"op_pattern": _OPAQUE}) for text, key in renamed.items()}
     builder, graph = RelaxBuilder(), read(mod["main"])
     constants = [node for node in graph.nodes if node.is_constant]
     params = {node: builder.parameter(f"weights{i}", builder.native_type(node)) for i, node in enumerate(constants)}
-    main = Rewriter(builder, Edits(replaced=params)).function(mod["main"], graph, list(params.values()))
+    main = Rewriter(builder, Edits(replaced=params, renamed=renamed)).function(
+        mod["main"], graph, list(params.values())
+    )
     return main.without_attr("global_symbol"), kernels, [node.value for node in constants]
 
 
 def placed(mod: Any, offloaded: Mapping[str, Any], plan: devices.Plan) -> Any:
     """A lowered module with each of the `offloaded` regions' results on its device, and with the copies."""
     vdevices = {
-        device: tvm.ir.VDevice(target, device[1]) for device, target in zip(plan.devices, plan.targets, strict=True)
+        device: relax.VDevice(target, device[1]) for device, target in zip(plan.devices, plan.targets, strict=True)
     }
 
     def copy(value: Any, _source: Device, destination: Device) -> Any:

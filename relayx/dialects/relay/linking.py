@@ -88,10 +88,12 @@ def _placed(mod: Any, offloaded: Mapping[str, Any], plan: devices.Plan) -> Any:
         functions[name] = Rewriter(builder, Edits(replaced=own)).function(mod[name], graphs[name])
 
     def copy(value: Any, source: Device, destination: Device) -> Any:
+        if isinstance(value, relay.Constant):
+            return relay.Constant(value.data)
         return relay.op.device_copy(value, tvm.device(*source), tvm.device(*destination))
 
     def pin(call: Any, device: Device) -> Any:
-        return relay.annotation.on_device(call, tvm.device(*device), constrain_result=True)
+        return relay.annotation.on_device(call, tvm.device(*device))
 
     return devices.with_copies(builder, modules.updated(mod, functions), graphs, offloaded, copy, pin)
 
