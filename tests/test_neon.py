@@ -14,7 +14,7 @@ from oracle import Onnx, kernels, reference
 import relayx
 
 COMPILER, EMULATOR = "aarch64-linux-gnu-gcc", "qemu-aarch64"
-pytestmark = pytest.mark.skipif(
+needs_emulator = pytest.mark.skipif(
     not (shutil.which(COMPILER) and shutil.which(EMULATOR)), reason=f"needs {COMPILER} and {EMULATOR}"
 )
 
@@ -35,15 +35,15 @@ def emulate(saved, arrays, folder):
         arguments += [files[i], *map(str, (tensors[i].ndim, *tensors[i].shape))]
     runner, symbol = folder / "run", ("" if RELAY else "__tvm_ffi_") + manifest["shortcut"]["symbol"]
     subprocess.run([COMPILER, f"-DRELAY={RELAY:d}", Path(__file__).with_name("run_kernel.c"), "-o", runner], check=True)
-    subprocess.run(
-        [EMULATOR, "-L", "/usr/aarch64-linux-gnu", runner, folder / "model.so", symbol, *arguments], check=True
-    )
+    emulator = [EMULATOR, "-cpu", "max", "-L", "/usr/aarch64-linux-gnu"]
+    subprocess.run([*emulator, runner, folder / "model.so", symbol, *arguments], check=True)
     results = [
         np.fromfile(file, tensor.dtype).reshape(tensor.shape) for file, tensor in zip(files, tensors, strict=True)
     ]
     return results[len(arrays) + len(weights) :]
 
 
+@needs_emulator
 def test_every_kind_of_kernel_is_right_with_neon(tmp_path, monkeypatch):
     g = Onnx()
     x = g.Relu(g.Conv(g.input(1, 3, 37, 45), g.random(50, 3, 3, 3) / 5, g.random(50), pads=[1] * 4))

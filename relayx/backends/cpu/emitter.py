@@ -82,6 +82,8 @@ class Emitter:
     def __init__(self, machine: Machine) -> None:
         self.machine = machine
         self.tensors: dict[Tensor, Memory] = {}
+        #: LLVM IR that defines the functions which it calls.
+        self.imported = ""
         self._pointers: list[Any] = []
         self._statements: list[Any] = []
         self._parts: dict[Tensor, Memory] = {}
@@ -236,6 +238,8 @@ class Emitter:
 
     def function(self, variables: Sequence[Any]) -> Any:
         body = compat.sequence(self._statements)
+        if self.imported:
+            body = tir.AttrStmt(term(0), "pragma_import_llvm", compat.StringImm(self.imported), body)
         # TVM tells LLVM that different buffers never overlap, which holds within a kernel but not across
         # kernels. This scope becomes a function that LLVM does not inline.
         body = tir.AttrStmt(_index(0, 1), "compute_scope", compat.StringImm("kernel"), body)

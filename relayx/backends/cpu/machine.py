@@ -7,6 +7,15 @@ from relayx import targets
 
 
 @dataclass(frozen=True)
+class Dot:
+    """An instruction that adds two products of bfloat16 numbers to each lane."""
+
+    intrinsic: str
+    #: Its time, where that of a multiply-add is one.
+    cost: int
+
+
+@dataclass(frozen=True)
 class Machine:
     #: float32 values in a vector register.
     lanes: int
@@ -15,6 +24,7 @@ class Machine:
     l2: int
     #: Whether a multiply-add rounds only once.
     has_fma: bool = False
+    dot: Dot | None = None
 
     @staticmethod
     def of(target: Any) -> "Machine":
@@ -22,7 +32,10 @@ class Machine:
         is_arm = targets.architecture(target) == "aarch64"
         has_fma = is_arm or "fma" in features
         if "avx512f" in features:
-            return Machine(lanes=16, registers=32, l2=1024 << 10, has_fma=has_fma)
+            # Only AMD's CPUs have SSE4a. Intel's are taken to issue the instruction at half the rate.
+            dot = Dot("llvm.x86.avx512bf16.dpbf16ps.512", cost=1 if "sse4a" in features else 2)
+            return Machine(16, 32, 1024 << 10, has_fma, dot if "avx512bf16" in features else None)
         if "avx" in features:
-            return Machine(lanes=8, registers=16, l2=512 << 10, has_fma=has_fma)
-        return Machine(lanes=4, registers=32 if is_arm else 16, l2=512 << 10, has_fma=has_fma)
+            return Machine(8, 16, 512 << 10, has_fma)
+        dot = Dot("llvm.aarch64.neon.bfdot.v4f32.v8bf16", cost=1)
+        return Machine(4, 32 if is_arm else 16, 512 << 10, has_fma, dot if is_arm and "bf16" in features else None)

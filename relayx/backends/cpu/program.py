@@ -16,6 +16,7 @@ from relayx.backends.cpu.inlining import inline_chains
 from relayx.backends.cpu.kernels import attention, gemm, maps, reductions, windows
 from relayx.backends.cpu.kernels.convolution import emit_convolution
 from relayx.backends.cpu.machine import Machine
+from relayx.backends.cpu.precision import round_operands
 from relayx.backends.cpu.stacking import stack_products
 from relayx.backends.cpu.stretches import lower_in_stretches
 from relayx.backends.cpu.tensors import Assemble, Convolution, Gather, Matmul, Pool, Reduce
@@ -31,6 +32,8 @@ def generate(region: Subgraph, allow_winograd: bool) -> Program:
     for stretch in stretches:
         inline_chains(stretch.results)
         stack_products(stretch.results)
+        if region.precision == "bfloat16" and machine.dot:
+            round_operands(stretch.results, machine, allow_winograd)
         kernels = attention.join(fuse(stretch.results), stretch.results)
         calls = []
         for kernel, nodes in zip(kernels, _nodes(region, kernels), strict=True):

@@ -8,17 +8,19 @@ for block of rows:                    # its part of the left operand stays in th
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from relayx.backends.cpu import bfloat16
 from relayx.backends.cpu.emitter import Emitter, splat
 from relayx.backends.cpu.extents import Size, ceil_div, estimate, is_static, larger, term
 from relayx.backends.cpu.fusion import Kernel
 from relayx.backends.cpu.kernels.maps import Epilogue
 from relayx.backends.cpu.kernels.tiles import LINE, Prefetch, Tile, Tiling, pack
 from relayx.backends.cpu.machine import Machine
-from relayx.backends.cpu.views import Constant, Tensor, View, constant, divide
+from relayx.backends.cpu.views import Constant, Tensor, View, constant, divide, merged
 from relayx.compat import tir
 
 #: An epilogue with more operations than this is a loop over the tile, not a copy for each register.
@@ -29,6 +31,7 @@ class TiledProduct:
     """(batch, rows, depth) by (batch, depth, columns). If the kernel's rows are longer, the batch runs along them.
 
     Making one packs the right operand. `bias` has a value for each column, of every item or of each.
+    A left operand of bfloat16 has half the depth: one step for each pair.
     """
 
     def __init__(
@@ -37,7 +40,7 @@ class TiledProduct:
         self._e, self._left, self._tiling, self._columns = e, left, tiling, right.shape[2]
         self._is_grouped = kernel.columns != self._columns
         self._biases = None if bias is None else constant(pack(bias.reshape(-1, 1, self._columns), tiling.width))
-        self.packed = _packed(e, right, tiling.width)
+        self.packed = _packed(e, right, tiling.width, in_pairs=left.dtype == bfloat16.NUMBER)
         self._is_large = 4 * estimate(kernel.size, 1) > e.machine.l2 and isinstance(right.base, Constant)
         self.panels = self.packed.shape[1]
         self.epilogue = Epilogue(e, kernel)
@@ -82,6 +85,9 @@ class TiledProduct:
 
 
 def emit_product(e: Emitter, kernel: Kernel, left: View, right: View, bias: np.ndarray | None) -> None:
+    if left.dtype == bfloat16.NUMBER:
+        *outer, (run, _) = left.axes[2]
+        left = replace(left, axes=(*left.axes[:2], merged([*outer, (run // 2, 2)])))
     (batch, rows, depth), columns = left.shape, right.shape[2]
     tiling = Tiling.choose(e.machine, rows, columns)
     product = TiledProduct(e, kernel, left, right, bias, tiling)
@@ -106,16 +112,19 @@ def _block(machine: Machine, tiling: Tiling, left: View, columns: Size) -> Size:
         return 1
     # The windows of a convolution overlap, so a row adds less than its depth to what the cache holds.
     items = batch if all(stride for _, stride in left.axes[0]) else 1
-    row_bytes = 4 * min(depth, max(estimate(left.base.size) // (items * rows), 1))
+    row_bytes = min(4 * depth, np.dtype(left.dtype).itemsize * max(estimate(left.base.size) // (items * rows), 1))
     tiles = larger(tiling.tiles, 1)
     return ceil_div(tiles, ceil_div(tiles, max(machine.l2 // 2 // (row_bytes * tiling.height), 8)))
 
 
-def _packed(e: Emitter, right: View, width: int) -> View:
+def _packed(e: Emitter, right: View, width: int, in_pairs: bool) -> View:
     """(batch, panel, depth, width). A matrix that the batch repeats is packed once."""
     distinct = tuple(factor for factor in right.axes[0] if factor[1])
     once = View(right.base, right.offset, (distinct, *right.axes[1:]))
-    packed = constant(pack(once.array(), width)) if once.is_constant else _emit_packing(e, once, width)
+    if once.is_constant:
+        packed = constant(pack(bfloat16.paired_rows(once.array()) if in_pairs else once.array(), width))
+    else:
+        packed = _emit_packing(e, once, width, in_pairs)
     strides, size = [], packed.shape[1] * packed.shape[2] * width
     for extent, stride in reversed(right.axes[0]):
         strides.append((extent, size if stride else 0))
@@ -123,19 +132,20 @@ def _packed(e: Emitter, right: View, width: int) -> View:
     return View(packed.base, 0, (tuple(reversed(strides)), *packed.axes[1:]))
 
 
-def _emit_packing(e: Emitter, right: View, width: int) -> View:
+def _emit_packing(e: Emitter, right: View, width: int, in_pairs: bool) -> View:
     batch, depth, columns = right.shape
-    panels, stride = ceil_div(columns, width), right.stride(2) or 0
-    packed = Tensor(batch * panels * depth * width, "float32", ()).view((batch, panels, depth, width))
+    together, dtype = (2, bfloat16.PAIR) if in_pairs else (1, "float32")
+    panels, steps, stride = ceil_div(columns, width), depth // together, right.stride(2) or 0
+    packed = Tensor(batch * panels * steps * width, dtype, ()).view((batch, panels, steps, width))
     with e.loop(batch * panels, work=packed.size) as task:
         item, panel = map(e.let, divide(task, panels))
         for count in e.pieces(panel, columns, width):
-            with e.loop(depth) as step:
-                source, start = e.let(right.at(item, step, panel * width)), e.let(packed.at(item, panel, step))
+            with e.loop(steps) as step:
+                rows = [e.let(right.at(item, step * together + i, panel * width)) for i in range(together)]
+                start = e.let(packed.at(item, panel, step))
                 for at, lanes in e.vectors(width if count != width else 0):
-                    e.memory(packed.base).store(start + at, splat(0, "float32", lanes))
+                    e.memory(packed.base).store(start + at, splat(0, dtype, lanes))
                 for at, lanes in e.vectors(count):
-                    e.memory(packed.base).store(
-                        start + at, e.memory(right.base).load(source + at * stride, lanes, stride)
-                    )
+                    values = [e.memory(right.base).load(row + at * stride, lanes, stride) for row in rows]
+                    e.memory(packed.base).store(start + at, bfloat16.paired(e, *values) if in_pairs else values[0])
     return packed

@@ -16,13 +16,17 @@ from typing import Any
 
 import numpy as np
 
-from relayx.backends.cpu.emitter import Emitter, Memory
+from relayx.backends.cpu import bfloat16
+from relayx.backends.cpu.emitter import Emitter, Memory, spread
 from relayx.backends.cpu.extents import Size, ceil_div, estimate, is_static, term
 from relayx.backends.cpu.machine import Machine
-from relayx.backends.cpu.views import View, position
+from relayx.backends.cpu.views import Tensor, View, position
 from relayx.compat import tir
 
+#: float32 values in a cache line.
 LINE = 16
+#: Bytes that a core gets from main memory in a cycle.
+_BANDWIDTH = 3.5
 _UNROLL = 4
 #: More rows than this would run out of address registers.
 _MOST_ROWS = 12
@@ -87,6 +91,14 @@ class Tiling:
     @staticmethod
     def choose(machine: Machine, rows: Size, columns: Size) -> Tiling:
         return min(Tiling.options(machine, rows), key=lambda tiling: tiling.cycles(columns))
+
+
+def product_cycles(machine: Machine, rows: int, depth: int, columns: Size, in_pairs: bool = False) -> float:
+    """For a product whose right operand comes from main memory, in float32 or in pairs of bfloat16."""
+    steps, cost = (depth // 2, machine.dot.cost) if in_pairs and machine.dot else (depth, 1)
+    compute = steps * cost * Tiling.choose(machine, rows, columns).cycles(columns)
+    traffic = steps * estimate(columns) * 4 / _BANDWIDTH
+    return max(compute, traffic) + 0.2 * min(compute, traffic)
 
 
 def _likely_rows(rows: Size) -> int:
@@ -167,9 +179,9 @@ class Tile:
             memory.store(start + (row * pitch + column), self[row, column])
 
     def add_product(self, left: View, first_row: Any, right: Memory, panel: Any, prefetch: Prefetch | None) -> None:
-        """`left` is (rows, depth), and `panel` an offset into `right`."""
+        """`left` is (rows, depth), and `panel` an offset into `right`. In bfloat16, a step of depth is a pair."""
         e, width, lanes = self._e, self.width, self._lanes
-        rows, data = _row_offsets(e, left, first_row, self.height), e.memory(left.base)
+        rows = _row_offsets(e, left, first_row, self.height)
         *outer, (run, stride) = left.axes[1] or ((1, 0),)
         with ExitStack() as loops:
             offset: Any = 0
@@ -190,9 +202,16 @@ class Tile:
                         v: e.let(right.load(weights_at + (k * width + v), lanes)) for v in range(0, width, lanes)
                     }
                     for row, row_start in enumerate(rows):
-                        value = e.let(data.load(row_start + at + k * stride, lanes, 0))
-                        for column, weight in weights.items():
-                            self._sums.store(row * width + column, value * weight + self[row, column])
+                        self._add(row, left.base, row_start + at + k * stride, weights)
+
+    def _add(self, row: int, left: Tensor, index: Any, weights: dict[int, Any]) -> None:
+        e, data, in_pairs = self._e, self._e.memory(left), left.dtype == bfloat16.NUMBER
+        value = tir.reinterpret(bfloat16.PAIR, data.load(index, 2)) if in_pairs else data.load(index)
+        value = e.let(spread(value, self._lanes))
+        for column, weight in weights.items():
+            total = self[row, column]
+            total = bfloat16.dot(e, total, weight, value) if in_pairs else value * weight + total
+            self._sums.store(row * self.width + column, total)
 
 
 def _row_offsets(e: Emitter, left: View, first: Any, height: int) -> list[Any]:

@@ -25,15 +25,11 @@ from relayx.backends.cpu.extents import Size, ceil_div, estimate, is_static, ter
 from relayx.backends.cpu.fusion import Kernel
 from relayx.backends.cpu.kernels import tiles
 from relayx.backends.cpu.kernels.maps import Epilogue
-from relayx.backends.cpu.kernels.tiles import Tiling
+from relayx.backends.cpu.kernels.tiles import LINE, Tiling
 from relayx.backends.cpu.machine import Machine
 from relayx.backends.cpu.tensors import Convolution
 from relayx.backends.cpu.views import Tensor, View, constant, divide, merged
 from relayx.compat import tir
-
-#: Bytes that a core gets from main memory in a cycle.
-_BANDWIDTH = 3.5
-_LINE = 16
 
 #: F(4, 3) interpolates at 0, +-_A, +-_B and infinity. These give under half the rounding error of 1 and 2.
 _A, _B = 0.625, 1.5
@@ -76,6 +72,8 @@ class Plan:
     #: Tiles of an image, down and across.
     grid: tuple[Size, Size]
     tiling: Tiling
+    #: Its estimated time, as a share of the direct product's.
+    share: float
 
     @property
     def positions(self) -> int:
@@ -89,30 +87,29 @@ def choose(machine: Machine, tensor: Convolution) -> Plan | None:
     is_plain = set(window.dilation) == {1} and window.strides[-2:] == (1, 1) and inputs == image.shape[-1]
     if not (is_plain and window.size[-2:] == (3, 3) and len(window.size) < 4 and image.stride(-1) == 1):
         return None
-    if not (weights.is_constant and np.abs(weights.array()).max() < 1e30):
+    if not (image.dtype == "float32" and weights.is_constant and np.abs(weights.array()).max() < 1e30):
         return None
     depth = inputs * math.prod(window.size[:-2])
 
     def cycles(rows: int, positions: int) -> float:
-        compute = positions * depth * Tiling.choose(machine, rows, outputs).cycles(outputs)
-        traffic = positions * depth * outputs * 4 / _BANDWIDTH
-        return max(compute, traffic) + 0.2 * min(compute, traffic)
+        return positions * tiles.product_cycles(machine, rows, depth, outputs)
 
     # What is dynamic is taken to be a small batch, of images of a middling size.
     *outer, height, width = estimate(image.shape[0], 1), *(estimate(extent, 32) for extent in window.output)
     vectors = ceil_div(inputs, machine.lanes) + ceil_div(outputs, machine.lanes)
-    best, least = None, cycles(math.prod(outer) * height * width, 9)
+    direct = cycles(math.prod(outer) * height * width, 9)
+    best, least = None, direct
     for size in itertools.product((2, 4), repeat=2):
         rows = math.prod(outer) * ceil_div(height, size[0]) * ceil_div(width, size[1])
         positions = (size[0] + 2) * (size[1] + 2)
         cost = cycles(rows, positions) + rows * positions * vectors * 6
-        if cost < least and 4 * rows * positions * (depth + _LINE) < 1 << 31:
+        if cost < least and 4 * rows * positions * (depth + LINE) < 1 << 31:
             best, least = size, cost
     if best is None:
         return None
     down, across = map(ceil_div, window.output[-2:], best)
     rows = image.shape[0] * math.prod(window.output[:-2]) * down * across
-    return Plan((best[0], best[1]), (down, across), Tiling.choose(machine, rows, outputs))
+    return Plan((best[0], best[1]), (down, across), Tiling.choose(machine, rows, outputs), least / direct)
 
 
 def emit(e: Emitter, kernel: Kernel, tensor: Convolution, plan: Plan) -> None:
@@ -126,7 +123,7 @@ def emit(e: Emitter, kernel: Kernel, tensor: Convolution, plan: Plan) -> None:
 
     padded_planes = (planes - 1) * step + taps
     # One more cache line for each tile, so that the rows of a register tile fall into different sets.
-    pitch = plan.positions * channels + _LINE
+    pitch = plan.positions * channels + LINE
     scratch = Tensor(batch * padded_planes * count * pitch, "float32", ())
     _transform_image(e, volume, scratch, plan, padded_planes, before)
     rows = merged([(batch, padded_planes * count * pitch), (planes, step * count * pitch), (count, pitch)])
@@ -206,7 +203,7 @@ def _multiply(e: Emitter, kernel: Kernel, tensor: Convolution, plan: Plan, left:
     outputs, panels, width = tensor.operands[1].shape[-1], right.shape[0], tiling.width
     tile_bytes = 4 * tiling.height * plan.positions * (depth + width)
     blocks = tiles.Blocks(tiling, min(max(e.machine.l2 * 5 // 8 // tile_bytes, 4), 12))
-    pitch = plan.positions * width + _LINE
+    pitch = plan.positions * width + LINE
 
     work = tensor.size * depth
     with e.loop(blocks.count * panels, work=work) as task, e.scratch(blocks.most_rows * pitch) as products:

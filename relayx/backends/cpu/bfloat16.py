@@ -1,0 +1,65 @@
+"""Rounding to bfloat16, and the instructions that multiply pairs of such numbers and add to a float32.
+
+TVM's LLVM code generator has no such type. So a number is kept as a uint16, a pair as a uint32 with the first in its
+low half, and the instruction is wrapped in a function of LLVM IR, which is inlined.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from relayx.backends.cpu.emitter import Emitter, lanes_of, splat, vector_type
+from relayx.compat import tir
+
+NUMBER, PAIR = "uint16", "uint32"
+_NAN = 0x7FC0
+
+_WRAPPER = """
+declare {sums} @{intrinsic}({sums}, {numbers}, {numbers})
+
+define {sums} @relayx_dot({sums} %sums, {pairs} %left, {pairs} %right) {{
+  %a = bitcast {pairs} %left to {numbers}
+  %b = bitcast {pairs} %right to {numbers}
+  %result = call {sums} @{intrinsic}({sums} %sums, {numbers} %a, {numbers} %b)
+  ret {sums} %result
+}}
+"""
+
+
+def wrapper(intrinsic: str, lanes: int) -> str:
+    sums, pairs, numbers = f"<{lanes} x float>", f"<{lanes} x i32>", f"<{2 * lanes} x bfloat>"
+    return _WRAPPER.format(intrinsic=intrinsic, sums=sums, pairs=pairs, numbers=numbers)
+
+
+def dot(e: Emitter, sums: Any, left: Any, right: Any) -> Any:
+    """Adds to each lane of `sums` the two products of its pairs."""
+    assert e.machine.dot is not None
+    e.imported = wrapper(e.machine.dot.intrinsic, e.machine.lanes)
+    return tir.call_pure_extern(vector_type("float32", e.machine.lanes), "relayx_dot", sums, left, right)
+
+
+def rounded(e: Emitter, x: Any) -> Any:
+    """To the nearest, and a tie to the even one."""
+    lanes = lanes_of(x)
+    bits = e.let(tir.reinterpret(vector_type(PAIR, lanes), x))
+    one, half, shift, nan = (splat(number, PAIR, lanes) for number in (1, 0x7FFF, 16, _NAN))
+    nearest = (bits + half + ((bits >> shift) & one)) >> shift
+    return tir.Select(tir.EQ(x, x), nearest, nan).astype(vector_type(NUMBER, lanes))
+
+
+def rounded_array(x: np.ndarray) -> np.ndarray:
+    bits = x.view(PAIR)
+    return np.where(np.isnan(x), _NAN, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype(NUMBER)
+
+
+def paired(e: Emitter, first: Any, second: Any) -> Any:
+    """The pairs of two float32 values."""
+    lanes = lanes_of(first)
+    low, high = (rounded(e, e.let(x)).astype(vector_type(PAIR, lanes)) for x in (first, second))
+    return low | (high << splat(16, PAIR, lanes))
+
+
+def paired_rows(matrices: np.ndarray) -> np.ndarray:
+    """(batch, depth, columns) of float32 as (batch, depth / 2, columns) of pairs."""
+    numbers = rounded_array(matrices).astype(PAIR)
+    return numbers[:, 0::2] | (numbers[:, 1::2] << 16)

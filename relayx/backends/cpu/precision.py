@@ -1,0 +1,69 @@
+"""Choose the products that multiply in bfloat16, and give each its data rounded.
+
+The rounding is a map of the whole tensor that a product reads. So it is done once for all the products that read
+it, it joins the kernel that computes that tensor, and the float32 values are stored only if something else wants them.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from relayx.backends.cpu import bfloat16
+from relayx.backends.cpu.extents import ceil_div, estimate, is_static
+from relayx.backends.cpu.fusion import fuse
+from relayx.backends.cpu.kernels import attention, winograd
+from relayx.backends.cpu.kernels.tiles import product_cycles
+from relayx.backends.cpu.machine import Machine
+from relayx.backends.cpu.tensors import Convolution, Map, Product, needed
+from relayx.backends.cpu.views import Constant, Tensor, constant
+
+#: To round a vector.
+_ROUNDING_CYCLES = 3
+
+
+def round_operands(results: Sequence[Tensor], machine: Machine, allow_winograd: bool) -> None:
+    """Changes the products in place. Attention's two stay as they are, since their operands are used so few times."""
+    kernels = attention.join(fuse(results), results)
+    kept = {member for kernel in kernels if isinstance(kernel, attention.Attention) for member in kernel.members}
+    rounded: dict[Tensor, Tensor] = {}
+    for tensor in needed(results):
+        if isinstance(tensor, Product) and tensor not in kept and _has_pairs(tensor):
+            data, weights = tensor.operands
+            if _is_faster(machine, tensor, allow_winograd):
+                if data.base not in rounded:
+                    rounded[data.base] = _rounded(data.base)
+                tensor.operands = replace(data, base=rounded[data.base]), weights
+
+
+def _has_pairs(tensor: Product) -> bool:
+    """Whether the depth runs through the data two neighbours at a time."""
+    data, weights = tensor.operands
+    run, stride = data.axes[-1][-1] if data.axes[-1] else (1, 0)
+    if isinstance(tensor, Convolution):
+        # The window is taken in the order of memory, where an axis that is broadcast would come after the channels.
+        run = weights.shape[-2] if all(step for _, step in data.flat) else 1
+    return is_static(run) and run % 2 == 0 and stride == 1
+
+
+def _is_faster(machine: Machine, tensor: Product, allow_winograd: bool) -> bool:
+    data, weights = tensor.operands
+    if isinstance(tensor, Convolution):
+        groups = data.shape[-1] // weights.shape[-2]
+        items, rows, columns = groups, tensor.size // weights.shape[-1], weights.shape[-1] // groups
+        depth = weights.size // weights.shape[-1]
+    else:
+        (items, rows, depth), columns = data.shape, weights.shape[2]
+    single, half = (
+        estimate(items) * product_cycles(machine, estimate(rows), estimate(depth), columns, in_pairs)
+        for in_pairs in (False, True)
+    )
+    if isinstance(tensor, Convolution) and allow_winograd and (plan := winograd.choose(machine, tensor)):
+        single *= plan.share
+    return half + _ROUNDING_CYCLES * ceil_div(estimate(data.base.size), machine.lanes) < single
+
+
+def _rounded(source: Tensor) -> Tensor:
+    if isinstance(source, Constant):
+        return constant(bfloat16.rounded_array(source.data)).base
+    tensor = Map(source.size, bfloat16.NUMBER, (source.view([source.size]),), bfloat16.rounded)
+    tensor.order = source.order[0], tensor.order[1]
+    return tensor
