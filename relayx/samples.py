@@ -62,22 +62,30 @@ def _shape(node: Node, sizes: dict[Any, int]) -> tuple[int, ...]:
 def _uses(source: Node, graphs: Mapping[str, Graph]) -> Iterator[tuple[Node, int]]:
     """Each op that reads the input's values, in whatever function, with the position at which it does."""
     reached = [source]
+    #: For a result of a function that was entered, what stands for it in the caller.
+    returns: dict[Node, list[Node]] = {}
     for node in reached:
-        following = []
+        following = list(returns.get(node, ()))
         for user in node.users:
             following += [inner for body in user.bodies for inner in body.nodes if inner.outer is node.origin]
             for position in (i for i, operand in enumerate(user.inputs) if operand is node):
-                callee = user.operands[0].origin
-                if user.op == "call" and position:
-                    body = (
-                        graphs.get(callee.attrs["name"]) if callee.op == "global" else next(iter(callee.bodies), None)
-                    )
-                    following += body.inputs[position - 1 : position] if body else []
+                if user.op == "call" and position and (body := _callee(user, graphs)):
+                    following += body.inputs[position - 1 : position]
+                    for index, result in enumerate(body.outputs):
+                        items = [
+                            item for item in user.users if item.op == "tuple_item" and item.attrs["index"] == index
+                        ]
+                        returns.setdefault(result, []).extend([user] if result is body.result else items)
                 elif user.op in _CARRIERS:
                     following.append(user)
                 elif user.is_op:
                     yield user, position
         reached += [item for item in dict.fromkeys(following) if item not in reached]
+
+
+def _callee(call: Node, graphs: Mapping[str, Graph]) -> Graph | None:
+    callee = call.operands[0].origin
+    return graphs.get(callee.attrs["name"]) if callee.op == "global" else next(iter(callee.bodies), None)
 
 
 def _values(random: np.random.Generator, shape: tuple[int, ...], dtype: str, uses: list[tuple[Node, int]]) -> Any:

@@ -85,4 +85,9 @@ def isolate(mod: Any, name: str | Region) -> Any:
         main = dialect.as_main(main if dialect.NESTS else composites.flatten(dialect, main))
     entry = mod.get_global_var("main") if name == "main" else dialect.new_global("main", main)
     empty = modules.updated(mod, {}, without=[str(key.name_hint) for key in mod.get_global_vars()])
-    return modules.updated(empty.without_attr(marks.REFUSALS).without_attr(marks.REWRITES), functions | {entry: main})
+    return modules.updated(without_logs(empty), functions | {entry: main})
+
+
+def without_logs(mod: Any) -> Any:
+    """Without what the passes noted of their decisions, which is about the whole model."""
+    return mod.without_attr(marks.REFUSALS).without_attr(marks.REWRITES).without_attr(marks.CHOICES)

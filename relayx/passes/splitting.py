@@ -5,13 +5,12 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from relayx import compat, dialects
+from relayx import dialects
 from relayx.dialects import modules
 from relayx.dialects.ordering import through_tuples
-from relayx.dialects.rewriting import Rewriter
 from relayx.errors import Error
-from relayx.graph.edits import Edits
-from relayx.graph.view import FREE, Graph, Node, Symbolic
+from relayx.graph.view import FREE, Graph, Node
+from relayx.passes import excerpts
 from relayx.passes.extraction import extract
 from relayx.passes.inspection import isolate
 
@@ -70,18 +69,10 @@ def split(mod: Any, at: str | Iterable[str], *, outputs: str | Iterable[str] = (
     results = list(through_tuples([graph.result, *extras]))
     parts = _parts(graph, cuts, results)
 
-    home = {node: number for number, nodes in enumerate(parts) for node in nodes}
     reads = [
-        [
-            item
-            for item in dict.fromkeys(through_tuples(read for node in nodes for read in node.reads))
-            if item.op not in FREE and home.get(item) != number
-        ]
+        excerpts.inputs_of(nodes, [*graph.inputs, *(node for part in parts[:number] for node in part)])
         for number, nodes in enumerate(parts)
     ]
-    for number, nodes in enumerate(parts):
-        earlier = [*graph.inputs, *(node for part in parts[:number] for node in part)]
-        reads[number] += _defining_extents(nodes, reads[number], earlier)
     crossing = {node for nodes in reads for node in nodes} | set(results)
     wires = {node: Wire(None, index) for index, node in enumerate(graph.inputs)}
     stages = []
@@ -89,15 +80,13 @@ def split(mod: Any, at: str | Iterable[str], *, outputs: str | Iterable[str] = (
         returned = [node for node in nodes if node in crossing] or nodes[-1:]
         if odd := next((node for node in (*reads[number], *returned) if node.type.dtype is None), None):
             raise Error(f"the result of {_label(odd)} would cross a cut, and is no tensor; cut elsewhere")
-        inputs = sorted(reads[number], key=lambda node: node.index)
+        inputs = reads[number]
         names = {
             node: node.native.name if node.op == "input" else f"stage{wires[node].stage}_output{wires[node].index}"
             for node in inputs
         }
-        main = dialect.as_main(Rewriter(dialect.builder(), Edits()).excerpt(names, nodes, returned))
-        stages.append(
-            Stage(isolate(modules.with_main(dialect, mod, main), "main"), tuple(wires[node] for node in inputs))
-        )
+        module = isolate(excerpts.excerpt(mod, names, nodes, returned), "main")
+        stages.append(Stage(module, tuple(wires[node] for node in inputs)))
         wires.update((node, Wire(number, index)) for index, node in enumerate(returned))
     return Split(tuple(stages), tuple(wires[node] for node in results))
 
@@ -131,11 +120,7 @@ def _find(named: dict[str, list[Node]], name: str) -> list[Node]:
             "nothing, such as Identity, is not kept, and to reach one inside a region, split before Partition"
         )
     inside = dict.fromkeys(part for node in named[name] for part in (node, *_items(node)))
-
-    def leaves(node: Node) -> bool:
-        return node.is_output or any(leaves(user) if user.op == "tuple" else user not in inside for user in node.users)
-
-    return [node for node in inside if leaves(node)] or named[name][-1:]
+    return excerpts.outputs_of(list(inside)) or named[name][-1:]
 
 
 def _items(node: Node) -> list[Node]:
@@ -143,28 +128,9 @@ def _items(node: Node) -> list[Node]:
     return [items[index] for index in sorted(items)]
 
 
-def _defining_extents(nodes: Sequence[Node], inputs: Sequence[Node], earlier: Sequence[Node]) -> list[Node]:
-    """Further inputs, whose shapes give the symbolic extents that a stage uses and its own inputs do not give."""
-
-    def extents(node: Node) -> list[Symbolic]:
-        return [n for kind in node.type.tensors() for n in kind.shape or () if isinstance(n, Symbolic)]
-
-    def defined(node: Node) -> set[Any]:
-        return {n.expr for n in extents(node) if isinstance(n.expr, compat.tir.Var)}
-
-    missing = {variable for node in (*inputs, *nodes) for n in extents(node) for variable in n.variables}
-    missing = missing.difference(*map(defined, inputs))
-    added = []
-    for node in earlier:
-        if missing and node.type.dtype and missing & defined(node):
-            added.append(node)
-            missing -= defined(node)
-    return added
-
-
 def _parts(graph: Graph, cuts: Sequence[list[Node]], results: Sequence[Node]) -> list[list[Node]]:
     """The nodes of each stage. Side effects stay in order, and the items of a tuple with what made it."""
-    left = {node for node in graph.nodes if node.op not in FREE and node.op not in ("input", "tuple")}
+    left = {node for node in graph.nodes if excerpts.is_step(node)}
     parts = []
     for cut in cuts:
         taken = []

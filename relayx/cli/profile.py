@@ -1,0 +1,38 @@
+"""`relayx profile`."""
+
+import argparse
+from typing import Any
+
+from relayx.cli import shared
+
+
+def add(commands: Any) -> None:
+    parser = commands.add_parser("profile", help="time each region and each kernel of a model")
+    shared.add_build(parser)
+    add_data(parser)
+    parser.add_argument("--full", action="store_true", help="list every region and kernel, with all their layers")
+    parser.add_argument("--trace", metavar="FILE", help="write a Chrome trace, for chrome://tracing or Perfetto")
+    parser.set_defaults(command=_profile)
+
+
+def add_data(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "-d", "--data", action="append", default=[], metavar="INPUT",
+        help="a .npy file, NAME=FILE.npy or an .npz file, as 'relayx run' takes them (default: seeded examples)",
+    )  # fmt: skip
+
+
+def _profile(arguments: argparse.Namespace) -> None:
+    arrays, named, paths = shared.read_arrays(arguments.data)
+    if arguments.trace:
+        shared.refuse_overwriting(arguments.trace, [arguments.model, *paths])
+    with shared.progress() as show:
+        model = shared.build(arguments, show)
+        from relayx import samples
+
+        show("timing")
+        profile = model.profile(*(arrays if arguments.data else samples.of(model.module)), **named)
+    print(profile.table(full=arguments.full))
+    if arguments.trace:
+        profile.save_trace(arguments.trace)
+        print(f"wrote {arguments.trace}")

@@ -1,0 +1,154 @@
+"""Time a model's regions and kernels where they run.
+
+A second build notes the time at each border (`stamping`), which cuts a call into spans with nothing left over.
+Their shares are applied to the time of the model itself. The spans outside generated code are shared out among
+TVM's own kernels (`pieces`).
+"""
+
+import statistics
+import time
+import timeit
+import warnings
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import tvm
+
+from relayx import dialects, frontends
+from relayx.backends.contract import Backend
+from relayx.errors import Error
+from relayx.graph import flops
+from relayx.graph.view import Node
+from relayx.passes.inspection import regions
+from relayx.profiling import pieces
+from relayx.profiling.clock import HOST
+from relayx.profiling.results import Kernel, Profile, Region, Span
+from relayx.profiling.stamping import Mark, Stamped
+
+_ROUNDS, _SECONDS_A_ROUND, _MOST_RUNS_A_ROUND = 5, 0.05, 100
+_HOST_NAME = "host"
+
+
+def profile(
+    module: Any,
+    arrays: Sequence[np.ndarray],
+    run: Callable[[], Any],
+    backends: Sequence[Backend],
+    build: Callable[[Any, Any], Any],
+) -> Profile:
+    """`run` calls the model on `arrays`, and `build` compiles a module as the model was, for the given back ends."""
+    results = run()
+    with tvm.transform.PassContext(), warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # The first build has given them.
+        stamped = Stamped(module, backends, build)
+        module = stamped.model.module
+        sized = _sized(module, arrays)
+        alone = pieces.timed(sized, {mark.region.name for mark in stamped.marks.values()}, backends, build)
+    total, records = _measure(run, lambda: stamped.clock.record(lambda: stamped.model(*arrays)))
+    scale = total / statistics.fmean(record[:, 2].sum() for record in records)
+    numbers, lengths = np.concatenate(records)[:, [0, 2]].T
+    seconds = np.bincount(numbers.astype(int), lengths, len(stamped.marks) + 1) * scale / len(records)
+    typical = records[len(records) // 2]
+    generated = _generated(stamped.marks, sized, seconds, Counter(typical[:, 0].astype(int).tolist()))
+    estimated = _estimated(alone, float(seconds[HOST]), pieces.copying(arrays, results))
+
+    kernels: dict[str | None, list[Kernel]] = {}
+    for name, kernel in [
+        *((stamped.marks[number].region.name, item) for number, item in generated.items()),
+        *estimated,
+    ]:
+        kernels.setdefault(name, []).append(kernel)
+    found = [
+        Region(item.name, item.backend, tuple(kernels[item.name])) for item in regions(module) if item.name in kernels
+    ]
+    spans = _spans(typical, stamped.marks, generated, estimated)
+    return Profile(total, (*found, Region(_HOST_NAME, None, tuple(kernels[None]))), spans)
+
+
+def _sized(module: Any, arrays: Sequence[np.ndarray]) -> Any:
+    """The module with the shapes of this call, as far as they follow from those of the inputs."""
+    try:
+        return frontends.load(module, tuple(arrays))
+    except Error:
+        return module
+
+
+def _measure(run: Callable[[], Any], record: Callable[[], np.ndarray]) -> tuple[float, list[np.ndarray]]:
+    """The median time of `run`, and the middle half of the records. They take turns, so both meet the same noise."""
+
+    def repeat(task: Callable[[], Any]) -> list[Any]:
+        task()  # Each build has weights of its own to bring into the cache.
+        end, results = time.perf_counter() + _SECONDS_A_ROUND, [task()]
+        while time.perf_counter() < end and len(results) < _MOST_RUNS_A_ROUND:
+            results.append(task())
+        return results
+
+    times, records = [], []
+    for _ in range(_ROUNDS):
+        times += repeat(lambda: timeit.timeit(run, number=1))
+        records += repeat(record)
+    records.sort(key=lambda spans: spans[:, 2].sum())
+    quarter = len(records) // 4
+    return statistics.median(times), records[quarter : len(records) - quarter]
+
+
+def _kernel(name: str, calls: Sequence[Node], seconds: float, work: int, is_estimate: bool = False) -> Kernel:
+    sources = tuple(dict.fromkeys(node.source for node in calls if node.source))
+    return Kernel(name, sources, tuple(node.op for node in calls), seconds, work, is_estimate)
+
+
+def _generated(marks: Mapping[int, Mark], sized: Any, seconds: np.ndarray, counts: Counter[int]) -> dict[int, Kernel]:
+    """The kernel that each stamp starts. What a region does before its first kernel counts for that one."""
+    kernels = {}
+    for entry, region in ((number, mark.region) for number, mark in marks.items() if mark.name is None):
+        calls = [node for node in region.nodes if node.is_op]
+        sized_calls = dialects.of(sized).read(sized[region.name]).calls() if region.variables else calls
+        uncounted = dict(zip(calls, map(flops.of, sized_calls), strict=True))
+        own = {n: mark for n, mark in marks.items() if mark.region is region and n != entry}
+        for position, (number, mark) in enumerate((own or {entry: Mark(region, region.name, calls)}).items()):
+            before = seconds[entry] if own and not position else 0
+            nodes = [node for node in mark.nodes if node.is_op]
+            work = counts[entry] * sum(uncounted.pop(node, 0) for node in nodes)
+            kernels[number] = _kernel(str(mark.name), nodes, float(seconds[number] + before), work)
+    return kernels
+
+
+def _estimated(alone: Sequence[pieces.Piece], seconds: float, copying: float) -> list[tuple[str | None, Kernel]]:
+    """The kernels that share the time outside generated code, each with its region."""
+    scale = seconds / (copying + sum(piece.seconds for piece in alone))
+    kernels = []
+    for piece in alone:
+        name = max(piece.calls, key=flops.of).op if piece.calls else str(piece.region)
+        work = sum(map(flops.of, piece.calls))
+        kernels.append((piece.region, _kernel(name, piece.calls, piece.seconds * scale, work, True)))
+    return [*kernels, (None, _kernel("calls and copies", (), copying * scale, 0, bool(alone)))]
+
+
+def _spans(
+    record: np.ndarray,
+    marks: Mapping[int, Mark],
+    generated: Mapping[int, Kernel],
+    estimated: Sequence[tuple[str | None, Kernel]],
+) -> list[Span]:
+    spans, entered = [], None
+    for number, start, seconds in record.tolist():
+        mark = marks.get(number)
+        if entered and (mark is None or mark.name is None):
+            spans.append(replace(entered, seconds=start - entered.start))
+            entered = None
+        if mark is None:
+            spans.append(Span(_HOST_NAME, None, start, seconds))
+            continue
+        if mark.name is None:
+            entered = Span(mark.region.name, None, start, seconds)
+        if number in generated:
+            spans.append(Span(mark.region.name, generated[number], start, seconds))
+    start = 0.0
+    for region, kernel in estimated:
+        if kernel.is_estimate:
+            spans.append(Span(region or _HOST_NAME, kernel, start, kernel.seconds))
+            start += kernel.seconds
+    return spans
