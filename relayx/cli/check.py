@@ -1,0 +1,38 @@
+"""`relayx check`."""
+
+import argparse
+from typing import Any
+
+import relayx
+from relayx.cli import shared
+from relayx.cli.profile import add_data
+from relayx.errors import Error
+
+
+def add(commands: Any) -> None:
+    parser = commands.add_parser(
+        "check",
+        help="compare a compiled model with the framework that it comes from",
+        epilog="A mismatch gives exit status 1, and names the kernel, the rule or the loader at fault.",
+    )
+    shared.add_build(parser)
+    add_data(parser)
+    parser.add_argument("--tolerance", type=float, help="for floats, relative (default: 1e-4)")
+    parser.add_argument("--units", type=int, default=0, help="by how much integers may differ (default: 0)")
+    parser.add_argument("--reproducer", metavar="FILE", help="on a mismatch, save a Python script that shows it")
+    parser.set_defaults(command=_check)
+
+
+def _check(arguments: argparse.Namespace) -> None:
+    arrays, named, paths = shared.read_arrays(arguments.data)
+    if arrays and named:
+        raise Error("give the arrays in --data all by name, or all in order")
+    if arguments.reproducer:
+        shared.refuse_overwriting(arguments.reproducer, [arguments.model, *paths])
+    keys = ("tolerance", "units", "reproducer", "target", "precision", "placement")
+    options = {key: getattr(arguments, key) for key in keys}
+    with shared.progress() as show:
+        show("compiling and comparing")
+        inputs, data = dict(arguments.input) or None, named or arrays or None
+        agreement = relayx.check(arguments.model, inputs, data=data, backends=arguments.backend, **options)
+    print(agreement)

@@ -1,0 +1,89 @@
+"""How far arrays are from those expected. Reproducers hold a copy of this file, so it imports only NumPy."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+#: The tolerance if none is given, for floats of 16 bits and for wider ones.
+_NARROW, _WIDE = 1e-2, 1e-4
+#: From here on, a value is taken for a mask, and says nothing of the size of the others.
+_MASK = 1e9
+
+
+class Tolerance(NamedTuple):
+    #: For floats, relative to the expected value or to the root mean square of its tensor, whichever is larger.
+    relative: float | None = None
+    #: For integers.
+    units: int = 0
+
+
+class Difference(NamedTuple):
+    #: The least tolerance that passes, or infinity.
+    error: float
+    limit: float
+    is_integer: bool
+    detail: str
+
+    @property
+    def passes(self) -> bool:
+        return self.error <= self.limit
+
+    def needed(self) -> str:
+        """The option that would have passed, rounded up."""
+        if math.isinf(self.error):
+            return "no tolerance would have passed"
+        if self.is_integer:
+            return f"units={int(self.error)} would have passed"
+        step = 10.0 ** (math.floor(math.log10(self.error)) - 1)
+        return f"tolerance={(math.floor(self.error / step) + 1) * step:.2g} would have passed"
+
+
+def difference(actual: np.ndarray, expected: np.ndarray, tolerance: Tolerance) -> Difference:
+    """A NaN or an infinity equals only the same."""
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        detail = f"is {actual.dtype} {actual.shape} instead of {expected.dtype} {expected.shape}"
+        return Difference(math.inf, 0, False, detail)
+    is_integer = expected.dtype.kind in "biu"
+    default = _NARROW if expected.dtype.itemsize < 4 else _WIDE
+    limit = tolerance.units if is_integer else default if tolerance.relative is None else tolerance.relative
+    errors = (_units if is_integer else _relative)(actual.ravel(), expected.ravel())
+    if not errors.any():
+        return Difference(0, limit, is_integer, "is the same")
+    place = tuple(map(int, np.unravel_index(errors.argmax(), expected.shape)))
+    count = f"{np.count_nonzero(errors > limit):,} of {errors.size:,} values differ"
+    detail = f"has {actual[place]!s} instead of {expected[place]!s} at {list(place)} ({count})"
+    return Difference(errors.max().item(), limit, is_integer, detail)
+
+
+def _units(actual: np.ndarray, expected: np.ndarray) -> Any:
+    """Unsigned, so that the difference of any two int64 fits."""
+    return np.maximum(actual, expected).astype("uint64") - np.minimum(actual, expected).astype("uint64")
+
+
+def _relative(actual: np.ndarray, expected: np.ndarray) -> Any:
+    with np.errstate(all="ignore"):
+        actual, expected = actual.astype("float64"), expected.astype("float64")
+        sizes = np.abs(expected)
+        usual = sizes[sizes < _MASK]
+        scale = math.sqrt(np.mean(usual**2)) if usual.any() else 1.0
+        errors = np.abs(actual - expected) / np.maximum(sizes, scale)
+    errors[np.isnan(errors)] = math.inf
+    errors[(actual == expected) | (np.isnan(actual) & np.isnan(expected))] = 0
+    return errors
+
+
+def worst(actual: Sequence[np.ndarray], expected: Sequence[np.ndarray], tolerance: Tolerance) -> Difference:
+    """That of the output which is furthest off. Its `detail` is a whole clause."""
+    if len(actual) != len(expected) or not expected:
+        error = 0 if len(actual) == len(expected) else math.inf
+        return Difference(error, 0, False, f"there are {len(actual)} outputs instead of {len(expected)}")
+    found = [difference(*pair, tolerance) for pair in zip(actual, expected, strict=True)]
+    index = max(range(len(found)), key=lambda i: (not found[i].passes, found[i].error))
+    return found[index]._replace(detail=f"output {index} {found[index].detail}")
+
+
+def is_telling(expected: Sequence[np.ndarray]) -> bool:
+    """Outputs that are all NaN agree with nearly any fault."""
+    return not any(array.size for array in expected) or any(np.any(array == array) for array in expected)

@@ -1,0 +1,146 @@
+"""Find the region, and the kernel in it, whose generated code is wrong.
+
+Each region is compiled alone and given the inputs that TVM's own kernels computed. In the first that differs, a
+bisection finds the shortest run of kernels that does, so that each is tried with the layouts and fusion it had.
+"""
+
+import bisect
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from relayx import compat, dialects, samples
+from relayx.backends.contract import Backend, Subgraph
+from relayx.errors import Error
+from relayx.graph.view import Node
+from relayx.model import Model
+from relayx.passes import excerpts
+from relayx.passes.inspection import regions
+from relayx.passes.standins import build_with
+from relayx.report import reference
+from relayx.report.differences import Difference, Tolerance, worst
+from relayx.report.layers import Case
+
+Build = Callable[[Any, Sequence[Backend]], Model]
+
+
+@dataclass(frozen=True)
+class Culprit:
+    backend: str
+    region: str
+    #: None if only the region as a whole goes wrong.
+    kernel: str | None
+    calls: Sequence[Node]
+    case: Case
+    difference: Difference
+
+    def __str__(self) -> str:
+        layers = [*map(repr, dict.fromkeys(node.source for node in self.calls if node.source))]
+        ops = _brief([node.op for node in self.calls])
+        what = f"{ops}; layer{'s' * (len(layers) > 1)} {_brief(layers)}" if layers else ops
+        place = f"region {self.region!r}" if self.kernel is None else f"kernel {self.kernel} of region {self.region!r}"
+        return f"The back end {self.backend!r} is at fault, first in {place} ({what})"
+
+
+def _brief(words: Sequence[str]) -> str:
+    return ", ".join(words) if len(words) <= 6 else f"{', '.join(words[:5])} and {len(words) - 5} more"
+
+
+def find(
+    mod: Any, arrays: Sequence[np.ndarray], backends: Sequence[Backend], build: Build, tolerance: Tolerance
+) -> Culprit | None:
+    """`mod` is extracted and not yet dispatched. None if no region alone is beyond the tolerance."""
+    dialect = dialects.of(mod)
+    named = {item.name: item for item in backends if item.codegen or dialect.has_generator(item.name)}
+    found = {region.name: region.backend for region in regions(mod)}
+    with reference.apart():
+        for call, part, inputs in _calls(mod, arrays, found):
+            name = call.operands[0].attrs["name"]
+            for backend in [named[key] for key in named if found[name] in (key, None)][:1]:
+                recorder = _Recorder(backend)
+                model = build_with(build, part, [backend], recorder.generate)
+                difference = worst(
+                    reference.outputs(model, inputs), reference.run(reference.prepared(part), inputs), tolerance
+                )
+                if not difference.passes:
+                    case = Case(reference.prepared(part), inputs, model, inputs)
+                    calls = dialect.read(mod[name]).calls()
+                    culprit = Culprit(backend.name, name, None, calls, case, difference)
+                    with suppress(Error):
+                        return _narrowed(culprit, part, recorder, build, tolerance)
+                    return culprit
+    return None
+
+
+def _calls(mod: Any, arrays: Sequence[np.ndarray], names: Any) -> Iterator[tuple[Node, Any, list[np.ndarray]]]:
+    """Each call of a region as a module, with its inputs. One in a branch or a callee gets made-up ones."""
+    trace = reference.trace(mod, arrays)
+    others = [graph for name, graph in dialects.of(mod).read_module(mod).items() if name != "main"]
+    for node in (node for graph in (trace.graph, *others) for node in graph.walk() if node.op == "call"):
+        if node.operands[0].op == "global" and node.operands[0].attrs["name"] in names:
+            inputs = excerpts.inputs_of([node], trace.graph.inputs)
+            part = excerpts.excerpt(mod, {item: f"input{i}" for i, item in enumerate(inputs)}, [node], [node])
+            is_known = all(item.origin in trace.values for item in inputs)
+            yield node, part, [trace.values[item.origin] for item in inputs] if is_known else samples.of(part)
+
+
+class _Recorder:
+    """Notes which ops each kernel of a region computes: as its back end marks them, or else match by match."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend = backend
+        #: Each kernel's name, and the positions of its ops among the region's.
+        self.kernels: list[tuple[str, list[int]]] = []
+
+    def generate(self, backend: Backend, region: Subgraph) -> Any:
+        position = {node: index for index, node in enumerate(node for node in region.nodes if node.is_op)}
+
+        def mark(name: str, nodes: Sequence[Node]) -> Any:
+            self.kernels.append((name, [position[node] for node in nodes if node.is_op]))
+            return compat.tir.Evaluate(0)
+
+        assert backend.codegen is not None
+        code = backend.codegen(replace(region, mark=mark))
+        for match in () if self.kernels else region.matches:
+            mark(match.name, match.nodes)
+        return code
+
+
+def _narrowed(culprit: Culprit, part: Any, recorder: _Recorder, build: Build, tolerance: Tolerance) -> Culprit:
+    trace = reference.trace_ops(part, culprit.case.before_inputs)
+    calls = [node for node in trace.graph.nodes if node.is_op]
+    if [node.op for node in calls] != [node.op for node in culprit.calls]:
+        return culprit
+    kernels = [(name, [calls[i] for i in positions]) for name, positions in recorder.kernels if positions]
+    kernels = kernels or [(node.op, [node]) for node in calls]
+
+    @cache
+    def attempt(first: int, last: int) -> tuple[Case, Difference]:
+        earlier = {item for node in _with_upstream(kernels[:first]) for item in (node, *_items(node))}
+        nodes = [node for node in _with_upstream(kernels[: last + 1]) if node not in earlier] or kernels[last][1]
+        nodes = sorted({item for node in nodes for item in (node, *_items(node))}, key=lambda node: node.index)
+        ends = [node for node in excerpts.outputs_of(nodes) if node in trace.values]
+        mod, inputs = trace.excerpt(nodes, ends)
+        model = build(mod, [recorder.backend])
+        return Case(mod, inputs, model, inputs), worst(
+            reference.outputs(model, inputs), [trace.values[n] for n in ends], tolerance
+        )
+
+    last = bisect.bisect_left(range(len(kernels)), True, key=lambda last: not attempt(0, last)[1].passes)
+    if last == len(kernels):
+        return culprit
+    case, difference = attempt(0 if attempt(last, last)[1].passes else last, last)
+    name, nodes = kernels[last]
+    return replace(culprit, kernel=f"{last} ({name})", calls=nodes, case=case, difference=difference)
+
+
+def _with_upstream(kernels: Sequence[tuple[str, list[Node]]]) -> list[Node]:
+    return excerpts.upstream(node for _, nodes in kernels for node in nodes)
+
+
+def _items(node: Node) -> list[Node]:
+    return [user for user in node.users if user.op == "tuple_item"]

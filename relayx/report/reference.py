@@ -1,0 +1,127 @@
+"""Run a module with TVM's own kernels, and none of relayx's rules. Generated code runs only if it is dispatched."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import tvm
+
+from relayx import compat, dialects, frontends, targets, threads
+from relayx.compilation import compile
+from relayx.dialects import devices, modules
+from relayx.dialects.attributes import of_function
+from relayx.errors import Error, summary
+from relayx.graph import marks
+from relayx.graph.view import Graph, Node
+from relayx.model import Model
+from relayx.passes import excerpts
+from relayx.passes.extraction import extract
+
+#: Module attributes that hold code or weights.
+_ATTACHED = ("external_mods", "const_name_to_constant")
+
+
+@contextmanager
+def apart() -> Iterator[None]:
+    """Keep the caller's instruments and disabled passes out, and turn TVM's failures into `Error`."""
+    try:
+        with tvm.transform.PassContext():
+            yield
+    except Error:
+        raise
+    except Exception as error:
+        raise Error(summary(error)) from error
+
+
+def _is_generated(attrs: Mapping[str, Any]) -> bool:
+    generators = [attrs[key] for key in ("Compiler", "Codegen") if key in attrs]
+    return marks.NAME in attrs or any(map(dialects.installed().has_generator, generators))
+
+
+def _is_kernel(attrs: Mapping[str, Any]) -> bool:
+    is_fused = "Primitive" in attrs and not any(mark in attrs for mark in (*marks.OWNED, "Composite"))
+    return is_fused or _is_generated(attrs)
+
+
+def prepared(mod: Any, *, keep_fusion: bool = True) -> Any:
+    """The module without the functions that only group ops. TVM's builds do not take all of those."""
+    dialect = dialects.of(mod)
+    with apart():
+        if any(node.op == "call_lowered" for node in dialect.read(mod["main"]).walk()):
+            raise Error("Relay cannot build a module that it has already lowered")
+        mod = excerpts.inlined(dialect.typed(mod.clone()), _is_kernel if keep_fusion else _is_generated)
+        return mod if dialect.NESTS else extract(mod)
+
+
+def is_same(first: Any, second: Any) -> bool:
+    """Whether two modules are one program. The hash tells apart small floats that TVM's comparison does not."""
+    if any(of_function(first).get(key) != of_function(second).get(key) for key in _ATTACHED):
+        return False
+    try:
+        bare = [_without_attributes(mod) for mod in (first, second)]
+        return compat.structural_equal(*bare) and len({compat.structural_hash(mod) for mod in bare}) == 1
+    except Exception:  # A function's attributes may hold what TVM cannot compare.
+        return False
+
+
+def _without_attributes(mod: Any) -> Any:
+    mod = modules.updated(mod, {})
+    for key in of_function(mod):
+        mod = mod.without_attr(key)
+    return mod
+
+
+def outputs(model: Model, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+    results = model(*arrays)
+    return list(results) if isinstance(results, tuple) else [results]
+
+
+def run(mod: Any, arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
+    """The flat outputs of a prepared module."""
+    dialect, target = dialects.of(mod), targets.resolve()
+    with apart():
+        if devices.Plan.of(mod).targets:
+            return outputs(compile(mod), arrays)
+        executable = dialect.link(dialect.dispatch(mod.clone(), {}, {}, target), target)
+        return [tensor.numpy() for tensor in threads.run(partial(executable.run, [*map(compat.tensor, arrays)]))]
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A module, and each tensor that its `main` takes or computes."""
+
+    module: Any
+    graph: Graph
+    values: Mapping[Node, np.ndarray]
+
+    def excerpt(self, nodes: Sequence[Node], outputs: Sequence[Node]) -> tuple[Any, list[np.ndarray]]:
+        """A module of these nodes alone, and the inputs that they had."""
+        inputs = excerpts.inputs_of(nodes, self.graph.inputs)
+        if not all(node in self.values for node in inputs):
+            raise Error("what these layers read is no tensor")
+        with apart():
+            mod = excerpts.excerpt(self.module, {node: f"value{node.index}" for node in inputs}, nodes, outputs)
+        return mod, [self.values[node] for node in inputs]
+
+
+def trace(mod: Any, arrays: Sequence[np.ndarray]) -> Trace:
+    """Of `main` as it is: a call of a function is one step."""
+    graph = dialects.of(mod).read_module(mod)["main"]
+    steps = [node for node in graph.nodes if excerpts.is_step(node)]
+    tensors = [node for node in steps if node.type.dtype]
+    values = dict(zip(graph.inputs, arrays, strict=True))
+    if tensors:
+        with apart():
+            probe = excerpts.excerpt(mod, {node: f"input{node.index}" for node in graph.inputs}, steps, tensors)
+        values.update(zip(tensors, run(prepared(probe), arrays), strict=True))
+    return Trace(mod, graph, values)
+
+
+def trace_ops(mod: Any, arrays: Sequence[np.ndarray]) -> Trace:
+    """With functions written out, down to generated code. Those of dynamic shapes need the sizes for that."""
+    with apart():
+        sized = frontends.load(mod if dialects.of(mod).NESTS else extract(mod), tuple(arrays))
+    return trace(prepared(sized, keep_fusion=False), arrays)

@@ -1,0 +1,253 @@
+"""`Verify`: run a module after each pass, and stop at the first that changes its result."""
+
+from __future__ import annotations
+
+import sys
+import traceback
+import warnings
+from collections import Counter, deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from types import FrameType
+from typing import Any
+
+import numpy as np
+import tvm
+
+from relayx import compat, description, dialects, samples, signature
+from relayx.backends import registry
+from relayx.compilation import compile
+from relayx.errors import Error
+from relayx.frontends.inputs import module_signature
+from relayx.graph import marks
+from relayx.passes.extraction import extract
+from relayx.report import faults, reference
+from relayx.report.differences import Difference, is_telling, worst
+from relayx.report.layers import Case
+
+#: How many modules keep their results.
+_KEPT = 4
+
+
+@dataclass(frozen=True)
+class Stage:
+    """What was found of one run of a pass."""
+
+    name: str
+    #: "passed", "unchanged" (the module is), "unchecked" or "failed".
+    status: str
+    detail: str = ""
+
+
+@dataclass(eq=False)
+class _Version:
+    """A module as some pass left it."""
+
+    module: Any
+    arrays: Sequence[np.ndarray] = ()
+    #: Why it has no `outputs`.
+    problem: str | None = None
+    #: If it cannot run: the last version before it that could, and the passes since.
+    anchor: tuple[_Version, list[str]] | None = None
+
+    @cached_property
+    def outputs(self) -> list[np.ndarray] | None:
+        try:
+            return None if self.problem else reference.run(self.module, self.arrays)
+        except Error as error:
+            self.problem = str(error)
+            return None
+
+
+@dataclass
+class _Running:
+    """A pass that has started."""
+
+    #: The Python frame that called it. A pass that raises never ends, but that frame does.
+    caller: FrameType
+    before: Any
+    #: What its last inner pass made. An inner pass that starts from anything else works on a helper module.
+    current: Any
+    is_stage: bool
+    #: What an inner pass was found to do wrong, in case this one swallows the error.
+    failure: Error | None = None
+
+
+@tvm.instrument.pass_instrument
+class Verify:
+    """Runs the module after each pass, and raises `relayx.Error` at the first that changes the result.
+
+    Args:
+        inputs: Arrays for `main`, by name or in order. By default, seeded examples.
+        tolerance: For floats, relative to each value or to the root mean square of its tensor, whichever is
+            larger. By default 1e-4, or 1e-2 for floats of 16 bits.
+        units: By how much integers may differ.
+        reproducer: Where to save a Python script that shows a fault.
+    """
+
+    def __init__(
+        self,
+        inputs: Any = None,
+        *,
+        tolerance: float | None = None,
+        units: int = 0,
+        reproducer: faults.Path | None = None,
+    ) -> None:
+        self._tolerance = faults.checked_options(tolerance, units, reproducer)
+        self._reproducer = reproducer
+        is_several = inputs is None or isinstance(inputs, Mapping | tuple | list)
+        self._inputs = inputs if is_several else [inputs]
+        #: Each pass so far, in the order in which they ended.
+        self.stages: list[Stage] = []
+        self.enter_pass_ctx()
+
+    @property
+    def unchecked(self) -> list[Stage]:
+        return [stage for stage in self.stages if stage.status == "unchecked"]
+
+    def __str__(self) -> str:
+        """One line for each stage. Those that are alike share one."""
+        lines = []
+        for stage, count in Counter(self.stages).items():
+            times = f" ({count} times)" if count > 1 else ""
+            lines.append(f"{stage.status:9}  {stage.name}{times}{': ' * bool(stage.detail)}{stage.detail}")
+        return "\n".join(lines) or "no pass has run"
+
+    def enter_pass_ctx(self) -> None:
+        self._running: list[_Running] = []
+        self._versions: deque[tuple[Any, _Version]] = deque(maxlen=_KEPT)
+        self._first_stage = len(self.stages)
+        self._misfit: Error | None = None
+        self._has_fitted = False
+
+    def exit_pass_ctx(self) -> None:
+        skipped = [stage for stage in self.stages[self._first_stage :] if stage.status == "unchecked"]
+        misfit = None if self._has_fitted else self._misfit
+        self.enter_pass_ctx()
+        if sys.exc_info()[1] is not None:
+            return
+        if misfit:
+            raise Error(f"Verify could run no module on its inputs: {misfit}")
+        if skipped:
+            names = list(dict.fromkeys(stage.name for stage in skipped))
+            more = f" and {len(names) - 3} more" if len(names) > 3 else ""
+            message = f"Verify left {', '.join(names[:3])}{more} unchecked ({skipped[0].detail}); print it for the list"
+            warnings.warn(message, stacklevel=3)
+
+    def run_before_pass(self, mod: Any, info: Any) -> None:
+        caller = self._drop_ended()
+        outer = self._running[-1] if self._running else None
+        is_stage = outer is None or (outer.is_stage and _is_copy(outer.current, mod))
+        snapshot = mod.clone() if is_stage else None  # A pass may edit its module in place.
+        self._running.append(_Running(caller, snapshot, snapshot, is_stage))
+
+    def run_after_pass(self, mod: Any, info: Any) -> None:
+        self._drop_ended()
+        if not self._running or not (done := self._running.pop()).is_stage:
+            return
+        if done.failure:
+            raise done.failure
+        name, after = str(info.name), mod.clone()
+        if self._running:
+            self._running[-1].current = after
+        stage = self._judge(name, done.before, after)
+        if name != "sequential" or stage.status == "failed":
+            self.stages.append(stage)
+        if stage.status == "failed":
+            failure = Error(stage.detail)
+            for outer in self._running:
+                outer.failure = failure
+            raise failure
+
+    def _drop_ended(self) -> FrameType:
+        """Returns the frame that called the current pass. TVM 0.19 puts its own `cfun` between that and a hook."""
+        frames = [frame for frame, _ in traceback.walk_stack(sys._getframe(2)) if frame.f_code.co_name != "cfun"]
+        while self._running and self._running[-1].caller not in frames:
+            self._running.pop()
+        return frames[0]
+
+    def _judge(self, name: str, before: Any, after: Any) -> Stage:
+        if _is_copy(before, after) or reference.is_same(before, after):
+            return Stage(name, "unchanged")
+        old = self._version(before)
+        new = self._version(after)
+        names = [name]
+        if old.outputs is None and old.anchor:
+            old, since = old.anchor
+            names = [*since, name]
+        if old.outputs is None:
+            return Stage(name, "unchecked", f"the module from before cannot be run: {old.problem}")
+        if new.outputs is None:
+            new.anchor = old, list(dict.fromkeys(names))
+            return Stage(name, "unchecked", f"its result cannot be run: {new.problem}")
+        found = worst(new.outputs, old.outputs, self._tolerance)
+        if not found.passes:
+            return Stage(name, "failed", self._message(list(dict.fromkeys(names)), before, old, new, found))
+        if not is_telling(old.outputs):
+            return Stage(name, "unchecked", "these inputs give nothing but NaN")
+        return Stage(name, "passed", f"error {found.error:.2g}")
+
+    def _version(self, mod: Any) -> _Version:
+        """Passes that only group ops, or infer types, leave one program, which is built once."""
+        if known := next((version for other, version in self._versions if _is_copy(other, mod)), None):
+            return known
+        try:
+            if "main" not in mod or isinstance(mod["main"], compat.tir.PrimFunc):
+                raise Error(f"it has no `main` in {dialects.installed().NAME.capitalize()}")
+            arrays = self._arrays(mod)
+            version = _Version(reference.prepared(mod), arrays)
+        except Error as error:
+            version = _Version(mod, problem=str(error))
+        else:
+            alike = (other for _, other in self._versions if reference.is_same(other.module, version.module))
+            version = next((other for other in alike if _is_same_input(other.arrays, arrays)), version)
+        self._versions.append((mod, version))
+        return version
+
+    def _arrays(self, mod: Any) -> list[np.ndarray]:
+        """Once the inputs have fitted, they go by name where they can: a pass may drop or reorder parameters."""
+        ports = [signature.Port(item.name, item.shape, item.dtype) for item in module_signature(mod)]
+        if self._inputs is None:
+            with reference.apart():
+                self._inputs = samples.of(mod.clone())
+        given = self._inputs
+        try:
+            if isinstance(given, Mapping) and (not self._has_fitted or all(port.name in given for port in ports)):
+                names = {port.name for port in ports} if self._has_fitted else given
+                arrays = signature.bind(ports, (), {name: given[name] for name in names})
+            else:
+                arrays = signature.bind(ports, list(given.values() if isinstance(given, Mapping) else given), {})
+        except Error as error:
+            self._misfit = self._misfit or error
+            raise
+        if not self._has_fitted and len({port.name for port in ports}) == len(ports):
+            self._inputs = {port.name: array for port, array in zip(ports, arrays, strict=True)}
+        self._has_fitted = True
+        return arrays
+
+    def _message(self, names: list[str], before: Any, old: _Version, new: _Version, found: Difference) -> str:
+        who = f"the pass {names[0]!r}" if len(names) == 1 else f"one of the passes {', '.join(map(repr, names))}"
+        if names == ["sequential"]:
+            who = "the passes of a Sequential, though each is within the tolerance, together"
+        with reference.apart():
+            earlier = description.kernels(old.module)
+            if generated := [attrs for name, attrs in description.kernels(new.module).items() if name not in earlier]:
+                backends = [registry.find(name) for name in dict.fromkeys(attrs[marks.BACKEND] for attrs in generated)]
+                case = Case(extract(before), old.arrays, new.outputs, new.arrays)
+                fault = faults.in_generated_code(
+                    case, backends, lambda mod, others: compile(mod, backends=others), self._tolerance
+                )
+            else:
+                fault = faults.in_pass(Case(old.module, old.arrays, new.module, new.arrays), self._tolerance)
+            return fault.message(f"{who} changed the result", found, self._reproducer, self._tolerance)
+
+
+def _is_copy(first: Any, second: Any) -> bool:
+    """Whether two modules hold the very same functions."""
+    ours, theirs = ({str(key.name_hint): item for key, item in mod.functions_items()} for mod in (first, second))
+    return ours.keys() == theirs.keys() and all(item.same_as(theirs[name]) for name, item in ours.items())
+
+
+def _is_same_input(first: Sequence[np.ndarray], second: Sequence[np.ndarray]) -> bool:
+    return len(first) == len(second) and all(a is b for a, b in zip(first, second, strict=True))
