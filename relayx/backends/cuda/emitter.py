@@ -97,12 +97,13 @@ class Memory:
 class Emitter:
     """One kernel. It takes a pointer for each tensor that it touches, so equal layers give equal kernels."""
 
-    def __init__(self, kind: str, blocks: int, threads: int) -> None:
-        self.kind, self.blocks, self.threads = kind, blocks, threads
+    def __init__(self, machine: Gpu, kind: str, blocks: int, threads: int) -> None:
+        self.machine, self.kind, self.blocks, self.threads = machine, kind, blocks, threads
         self.block, self.thread = tir.Var("block", "int32"), tir.Var("thread", "int32")
         self.tensors: dict[Tensor, Memory] = {}
         self._pointers: list[Any] = []
         self._statements: list[Any] = []
+        self._names: dict[int, Any] = {}
         #: What is declared at the top of the kernel: each buffer, and the pointer that it views unless it is new.
         self._buffers: list[tuple[Any, Any]] = []
 
@@ -139,11 +140,12 @@ class Emitter:
 
     def let(self, value: Any) -> Any:
         """Name a value, so that it is computed here, and once."""
-        if isinstance(value, int | tir.Var | tir.IntImm):
+        if isinstance(value, int | tir.Var | tir.IntImm) or id(value) in self._names:
             return value
-        variable = tir.Var("v", compat.dtype_of(value))
-        self.emit((variable, value))
-        return variable
+        name, item = compat.binding(value)
+        self.emit(item)
+        self._names[id(name)] = name
+        return name
 
     def digits(self, index: Any, *extents: int) -> list[Any]:
         """The index as one along each of these nested axes. The outermost is not bounded."""
@@ -200,5 +202,5 @@ class Launches(list[Emitter]):
         self.gpu = gpu
 
     def add(self, kind: str, blocks: int, threads: int) -> Emitter:
-        self.append(Emitter(kind, blocks, threads))
+        self.append(Emitter(self.gpu, kind, blocks, threads))
         return self[-1]

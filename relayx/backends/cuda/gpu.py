@@ -2,7 +2,7 @@
 
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, ClassVar
 
 WARP = 32
 #: Bytes that a block may declare statically, on every architecture.
@@ -20,6 +20,8 @@ class Gpu:
     capability: int
     #: Streaming multiprocessors. This only steers the choice of tiles.
     processors: int
+    #: The elementwise functions ask this of any machine.
+    has_fma: ClassVar[bool] = True
 
     @staticmethod
     def of(target: Any) -> "Gpu":
