@@ -60,7 +60,8 @@ def _fixed(node: fx.Node, value: Any) -> Any:
         if value.is_meta or isinstance(value, torch._subclasses.FakeTensor):
             raise Error("the model's weights are on the meta device, so they have no values: load them first")
         dtype_of(value, f"a weight of layer {layer_name(next(iter(node.users)))!r}")
-        return constant(value.numpy(force=True))
+        # Unlike `numpy`, DLPack does not mark the caller's storage as lent for good.
+        return constant(np.from_dlpack(value.detach().cpu().resolve_neg()))
     if isinstance(value, torch.SymInt):
         raise Error(f"input {node.name!r} is a dynamic integer: export the model with a tensor in its place")
     return value

@@ -1,0 +1,152 @@
+"""The builds of one graph, and the choice between making another and running eager.
+
+A build takes seconds and holds its own copy of the weights. So only the first few are made on demand. After that
+a combination must recur to earn one, and each such build doubles the wait for the next.
+"""
+
+import gc
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch.autograd import forward_ad
+
+from relayx.dynamo.builds import Build
+from relayx.dynamo.digests import can_watch, digests
+from relayx.dynamo.graphs import Graph
+from relayx.dynamo.notices import KeepsChanging, NeedsGradients, Notices
+from relayx.dynamo.probing import probe
+from relayx.errors import Error, summary
+
+#: For one set of weights.
+_MOST_SHAPES = 8
+#: Instances of one class share a graph, and so do a model's layers if the graph breaks inside them.
+_MOST_BUILDS = 32
+_FREE_WEIGHT_CHANGES = 3
+_FIRST_WAIT_CALLS = 100
+_MOST_WAITING = 1024
+
+#: Where a weight lies: its storage and offset.
+_Place = tuple[weakref.ref[Any], int]
+
+
+class _Key(NamedTuple):
+    shapes: Hashable
+    weights: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class _Entry:
+    build: Build
+    places: list[_Place]
+
+
+class Cache:
+    def __init__(self, graph: Graph, options: Mapping[str, Any], notices: Notices) -> None:
+        self._graph, self._options, self._notices = graph, options, notices
+        self._lock = threading.Lock()
+        #: The least recently used comes first.
+        self._entries: dict[_Key, _Entry] = {}
+        self._waiting: Counter[_Key] = Counter()
+        self._wait = _FIRST_WAIT_CALLS
+        self._weight_changes = 0
+        self._is_refused = False
+        self._inputs = [position for position in graph.tensors if position not in graph.weights]
+        self._weights = graph.weights
+
+    def run(self, *given: Any) -> Any:
+        results = None
+        if forward_ad._current_level >= 0:
+            self._notices.give(NeedsGradients())
+        elif not self._is_refused:
+            arguments = self._graph.arguments(given)
+            with self._lock:
+                build = self._find(arguments)
+            results = build(arguments) if build else None
+        return self._graph.eager(*given) if results is None else results
+
+    def _find(self, arguments: Sequence[Any]) -> Build | None:
+        try:
+            # Until something is built, the arguments may be of a kind that has no key.
+            if self._entries or self._waiting:
+                key = self._key(arguments)
+                if key in self._entries:
+                    return self._entries.setdefault(key, self._entries.pop(key)).build
+                self._make_room(key, arguments)
+            return self._build(arguments)
+        except Exception as error:  # torch refuses to trace with exceptions of any type
+            cause = error if isinstance(error, Error) else Error(f"it cannot be traced ({summary(error)})")
+        if not isinstance(cause, KeepsChanging):
+            self._is_refused = True
+            self._entries.clear()
+        self._notices.give(cause)
+        return None
+
+    def _key(self, arguments: Sequence[Any]) -> _Key:
+        """dynamo has checked dtypes, devices and modes. A number goes by its text, which tells 0.0 from -0.0."""
+        layouts = [(arguments[position].shape, arguments[position].stride()) for position in self._inputs]
+        numbers = [repr(arguments[position]) for position in self._graph.numbers]
+        return _Key((*layouts, *numbers), digests(arguments[position] for position in self._weights))
+
+    def _build(self, arguments: Sequence[Any]) -> Build:
+        effects = probe(self._graph, arguments)
+        costly = [i for i in self._graph.tables if i in self._weights and not can_watch(arguments[i])]  # to hash
+        self._pass_as_inputs([*effects.written, *costly])
+        key = self._key(arguments)
+        build = Build(self._graph, effects, arguments, self._weights, self._options)
+        # If another thread has written a weight meanwhile, the build may hold some of each value.
+        if self._key(arguments) != key:
+            raise KeepsChanging
+        self._entries[key] = _Entry(build, self._places(arguments))
+        return build
+
+    def _make_room(self, key: _Key, arguments: Sequence[Any]) -> None:
+        """Raises if the call is not worth a build."""
+        if state := self._state(key):
+            self._pass_as_inputs(state)
+            key = self._key(arguments)
+        if not (alike := [other for other in self._entries if other.weights == key.weights]):
+            self._drop_outdated(key, self._places(arguments))
+        rivals = alike if len(alike) >= _MOST_SHAPES else [*self._entries] if len(self._entries) >= _MOST_BUILDS else []
+        if not rivals and (alike or self._weight_changes <= _FREE_WEIGHT_CHANGES):
+            return
+        if len(self._waiting) >= _MOST_WAITING:
+            self._waiting.clear()
+        self._waiting[key] += 1
+        if self._waiting[key] < self._wait:
+            raise KeepsChanging
+        del self._waiting[key]
+        self._wait *= 2
+        if rivals:
+            del self._entries[rivals[0]]
+
+    def _state(self, key: _Key) -> list[int]:
+        """Buffers that change while the parameters stay are the model's state, not its weights."""
+        for other in self._entries:
+            changed = [i for i, old, new in zip(self._weights, other.weights, key.weights, strict=True) if old != new]
+            if self._graph.parameters.isdisjoint(changed):
+                return changed
+        return []
+
+    def _pass_as_inputs(self, positions: Sequence[int]) -> None:
+        if moved := [position for position in self._weights if position in positions]:
+            self._inputs = [*self._inputs, *moved]
+            self._weights = [position for position in self._weights if position not in moved]
+            self._entries.clear()
+
+    def _places(self, arguments: Sequence[Any]) -> list[_Place]:
+        return [(weakref.ref(arguments[i].untyped_storage()), arguments[i].storage_offset()) for i in self._weights]
+
+    def _drop_outdated(self, key: _Key, places: list[_Place]) -> None:
+        """Frees the builds of weights that have been overwritten or are gone."""
+        count = len(self._entries)
+        if 0 < count < _MOST_BUILDS and self._weight_changes <= _FREE_WEIGHT_CHANGES:
+            gc.collect()  # Tracing leaves cycles that hold the weights, and a build is likely to follow anyway.
+        for other, entry in list(self._entries.items()):
+            pairs = zip(entry.places, places, other.weights, key.weights, strict=True)
+            if any(place[0]() is None or (place == now and old != new) for place, now, old, new in pairs):
+                del self._entries[other]
+        self._weight_changes += len(self._entries) < count

@@ -1,0 +1,104 @@
+"""One of dynamo's graphs as a function of all that it reads, and the part that each argument plays."""
+
+import copy
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import fx
+
+from relayx.errors import Error
+
+_READS_MEMORY = {"as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "stride", "storage_offset"}
+
+
+@dataclass(frozen=True)
+class _Boxed:
+    """dynamo passes a float that has changed before as a tensor, and calls `item` on it."""
+
+    value: Any
+
+    def item(self) -> Any:
+        return self.value
+
+
+class Graph:
+    """Its arguments are dynamo's, then the tensors that the graph holds itself."""
+
+    def __init__(self, module: fx.GraphModule, examples: Sequence[Any]) -> None:
+        self.eager = module.forward
+        graph = copy.deepcopy(module.graph)
+        given = graph.find_nodes(op="placeholder")
+        self.held = _lift_tensors(module, graph)
+        for node in graph.find_nodes(op="call_function", target=torch._C._autograd._get_data_attr):  # type: ignore[attr-defined]
+            node.target = torch.detach  # which, unlike `.data`, lets a write be seen
+        self._module = fx.GraphModule(module, graph)
+
+        values = [*examples, *self.held]
+        self._boxed = [i for i, node in enumerate(given) if node.users and all(x.target == "item" for x in node.users)]
+        #: These are the positions of arguments. A build is for one value of each number and each weight.
+        self.tensors = [i for i, x in enumerate(values) if isinstance(x, torch.Tensor) and i not in self._boxed]
+        self.numbers = [i for i in range(len(values)) if i not in self.tensors]
+        self.parameters = {i for i in self.tensors if isinstance(values[i], torch.nn.Parameter)}
+        self.weights = [i for i in self.tensors if i in self.parameters or i >= len(given) or _is_attribute(given[i])]
+        #: A call reads a few rows of these.
+        self.tables = [i for i, node in enumerate(given) if all(map(_is_lookup, node.users))]
+
+    def arguments(self, given: Sequence[Any]) -> list[Any]:
+        arguments = [*given, *self.held]
+        for position in self._boxed:
+            arguments[position] = _Boxed(arguments[position].item())
+        return arguments
+
+    def trace(self, arguments: Sequence[Any]) -> Sequence[Any]:
+        return self._module.forward(*arguments)
+
+    def check(self, arguments: Sequence[Any]) -> None:
+        """Refuse what shows without running the graph."""
+        if torch.is_autocast_enabled("cpu"):
+            raise Error("it runs under autocast, and the tuned kernels are for float32")
+        for position in self.numbers:
+            if not isinstance(arguments[position], int | float | _Boxed):
+                raise Error(f"it takes a {type(arguments[position]).__name__}")
+        for position in self.tensors:
+            _check_tensor(arguments[position])
+        for node in self._module.graph.nodes:
+            if node.op == "call_module":
+                raise Error(f"it calls a {type(self._module.get_submodule(node.target)).__name__} as a whole")
+            name = str(getattr(node.target, "__name__", node.target)).partition(".")[0]
+            if node.op.startswith("call") and name in _READS_MEMORY:
+                raise Error(f"it calls {name}, whose result depends on how tensors lie in memory")
+
+
+def _lift_tensors(module: fx.GraphModule, graph: fx.Graph) -> list[torch.Tensor]:
+    held = []
+    for node in graph.find_nodes(op="get_attr"):
+        if isinstance(value := operator.attrgetter(node.target)(module), torch.Tensor):
+            with graph.inserting_after([None, *graph.find_nodes(op="placeholder")][-1] or graph._root):
+                node.replace_all_uses_with(graph.placeholder(f"relayx_held{len(held)}"))
+            graph.erase_node(node)
+            held.append(value)
+    return held
+
+
+def _is_attribute(node: fx.Node) -> bool:
+    """Whether dynamo found the tensor in a module."""
+    return bool(node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
+
+
+def _is_lookup(node: fx.Node) -> bool:
+    return node.target in (torch.nn.functional.embedding, torch.embedding)
+
+
+def _check_tensor(tensor: torch.Tensor) -> None:
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        raise Error(f"it takes a {type(tensor).__name__}, which is no plain tensor")
+    if not tensor.is_cpu:
+        raise Error(f"it takes a tensor on {tensor.device}, and builds are for the CPU")
+    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_neg() or is_wrapped:
+        raise Error("it takes a tensor that is sparse, nested, quantised, lazily negated or inside torch.func")
+    if tensor.is_complex() or (tensor.is_floating_point() and tensor.dtype != torch.float32):
+        raise Error(f"it takes a tensor of {tensor.dtype}, and the tuned kernels are for float32")
