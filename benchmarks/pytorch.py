@@ -1,8 +1,11 @@
 """The benchmarks' models as PyTorch would run them."""
 
+import os
+import warnings
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 import torch
 from onnx import helper, numpy_helper
@@ -34,6 +37,25 @@ def equivalent(path: Path) -> Any:
     """The same graph op for op; or for a BERT, `transformers`' own model of the same sizes with random weights."""
     graph = onnx.load(path).graph
     return _bert(graph) if graph.input[0].name == "input_ids" else _translated(graph)
+
+
+def contender(folder: Path, threads: int, backend: str | None = None, mapped: bool = False) -> tuple[str, Any]:
+    """`torch.compile` with its defaults, or eager. `mapped` weights lie in a file, as `from_pretrained` leaves them."""
+    torch.set_num_threads(threads)
+    torch.set_grad_enabled(False)
+    torch.manual_seed(0)
+    module, name = equivalent(folder / "model.onnx"), backend or "eager"
+    if mapped:
+        torch.save(module.state_dict(), path := folder / f"weights{os.getpid()}.pt")
+        module.load_state_dict(torch.load(path, mmap=True), assign=True)
+    if backend == "relayx":
+        from relayx import compat
+
+        warnings.filterwarnings("error", "relayx")  # or eager would be timed in its place
+        name = compat.GENERATION.title() + ", mapped weights" * mapped
+    module = torch.compile(module, backend=backend) if backend else module
+    tensors = {key: torch.tensor(array) for key, array in np.load(folder / "feed.npz").items()}
+    return name, lambda _: module(**tensors)
 
 
 def _bert(graph: onnx.GraphProto) -> Any:

@@ -7,7 +7,7 @@ from ir import assert_close
 from torch.utils import _pytree as pytree
 
 import relayx
-from relayx import dialects
+from relayx import dialects, dynamo
 
 
 class Function(torch.nn.Module):
@@ -62,3 +62,9 @@ def refusal(source, inputs=None):
         relayx.load(source, inputs)
     assert "\n" not in str(caught.value)
     return str(caught.value)
+
+
+def register_backend():
+    """Where relayx is not installed, it has no entry point for `torch.compile` to find."""
+    if "relayx" not in torch.compiler.list_backends():
+        torch._dynamo.register_backend(dynamo.backend, "relayx")

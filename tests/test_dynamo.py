@@ -6,7 +6,7 @@ import weakref
 
 import pytest
 import torch
-from eager import random, tensors
+from eager import random, register_backend, tensors
 from torch import nn
 from torch.autograd import forward_ad
 from torch.nn import functional
@@ -14,12 +14,9 @@ from torch.utils import _pytree as pytree
 
 import relayx
 from relayx import compilation
-from relayx.dynamo import backend, cache, digests
+from relayx.dynamo import cache, digests
 
 pytestmark = pytest.mark.filterwarnings("error:relayx")
-
-if "relayx" not in torch.compiler.list_backends():  # relayx is not installed, so it has no entry point
-    torch._dynamo.register_backend(backend, "relayx")
 
 
 class Spy:
@@ -45,6 +42,7 @@ class Spy:
 
 @pytest.fixture(autouse=True)
 def spy(monkeypatch):
+    register_backend()
     torch.compiler.reset()
     torch.manual_seed(0)
     monkeypatch.setattr(compilation, "compile", (spy := Spy()).compile)

@@ -58,7 +58,8 @@ np.testing.assert_allclose(relayx.compile(alone)(x), expected, atol=1e-5)
 # What TVM itself partitioned
 # ---------------------------
 # ``extract`` lifts any anonymous function, such as those of Relay's ``pattern.partition``. It takes a bare
-# expression too. Relax's ``FuseOpsByPattern`` makes globals at once, and ``regions`` finds those.
+# expression too. Relax's ``FuseOpsByPattern`` makes globals at once, one for all equal matches, and ``regions``
+# finds those.
 
 if tvm.__version__.startswith("0.1"):
     from tvm.relay.dataflow_pattern import is_op, wildcard
@@ -73,4 +74,4 @@ else:
 
 regions = relayx.regions(relayx.extract(grouped))
 print([region.name for region in regions])
-assert [list(region.ops) for region in regions] == [["nn.conv2d", "nn.relu"]] * 2
+assert {tuple(region.ops) for region in regions} == {("nn.conv2d", "nn.relu")}

@@ -66,10 +66,7 @@ class Build:
         """The graph's results; or None, with nothing changed, if this call is for eager."""
         if self._model is None or self._writes_shared_memory(arguments):
             return None
-        try:
-            arrays = self._model(*self._feed(arguments))
-        except Error:  # such as an index out of range, for which callers expect torch's own exception
-            return None
+        arrays = self._model(*self._feed(arguments))
         outputs = map(torch.from_numpy, [arrays] if isinstance(arrays, np.ndarray) else arrays)
         computed = {position: layout.in_own_order(next(outputs)) for position, layout in self._computed.items()}
         for position, value in zip(self._effects.written, outputs, strict=True):

@@ -53,37 +53,48 @@ class Cache:
         self._waiting: Counter[_Key] = Counter()
         self._wait = _FIRST_WAIT_CALLS
         self._weight_changes = 0
-        self._is_refused = False
+        self._is_probed = self._is_refused = False
         self._inputs = [position for position in graph.tensors if position not in graph.weights]
         self._weights = graph.weights
 
     def run(self, *given: Any) -> Any:
-        results = None
-        if forward_ad._current_level >= 0:
-            self._notices.give(NeedsGradients())
-        elif not self._is_refused:
-            arguments = self._graph.arguments(given)
-            with self._lock:
-                build = self._find(arguments)
-            results = build(arguments) if build else None
-        return self._graph.eager(*given) if results is None else results
-
-    def _find(self, arguments: Sequence[Any]) -> Build | None:
         try:
-            # Until something is built, the arguments may be of a kind that has no key.
-            if self._entries or self._waiting:
-                key = self._key(arguments)
-                if key in self._entries:
-                    return self._entries.setdefault(key, self._entries.pop(key)).build
-                self._make_room(key, arguments)
-            return self._build(arguments)
-        except Exception as error:  # torch refuses to trace with exceptions of any type
-            cause = error if isinstance(error, Error) else Error(f"it cannot be traced ({summary(error)})")
-        if not isinstance(cause, KeepsChanging):
-            self._is_refused = True
-            self._entries.clear()
-        self._notices.give(cause)
-        return None
+            if (results := self._compiled(given)) is not None:
+                return results
+            cause = None
+        except Error as error:
+            cause = error.with_traceback(None)
+        # Where the call itself is at fault, as with an index out of range, torch now raises its own exception.
+        results = self._graph.eager(*given)
+        if cause:
+            self._notices.give(cause)
+        return results
+
+    def _compiled(self, given: Sequence[Any]) -> list[Any] | None:
+        if self._is_refused:
+            return None
+        if forward_ad._current_level >= 0:
+            raise NeedsGradients
+        arguments = self._graph.arguments(given)
+        with self._lock:
+            try:
+                build = self._find(arguments)
+            except KeepsChanging:
+                raise
+            except Exception as error:  # torch refuses to trace with exceptions of any type
+                self._is_refused = True
+                self._entries.clear()
+                raise error if isinstance(error, Error) else Error(f"it cannot be traced ({summary(error)})") from None
+        return build(arguments)
+
+    def _find(self, arguments: Sequence[Any]) -> Build:
+        # Until the graph has been probed, its arguments may be of a kind that has no key.
+        if self._is_probed:
+            key = self._key(arguments)
+            if key in self._entries:
+                return self._entries.setdefault(key, self._entries.pop(key)).build
+            self._make_room(key, arguments)
+        return self._build(arguments)
 
     def _key(self, arguments: Sequence[Any]) -> _Key:
         """dynamo has checked dtypes, devices and modes. A number goes by its text, which tells 0.0 from -0.0."""
@@ -93,12 +104,14 @@ class Cache:
 
     def _build(self, arguments: Sequence[Any]) -> Build:
         effects = probe(self._graph, arguments)
+        self._is_probed = True
         costly = [i for i in self._graph.tables if i in self._weights and not can_watch(arguments[i])]  # to hash
         self._pass_as_inputs([*effects.written, *costly])
         key = self._key(arguments)
         build = Build(self._graph, effects, arguments, self._weights, self._options)
         # If another thread has written a weight meanwhile, the build may hold some of each value.
         if self._key(arguments) != key:
+            self._weight_changes += 1
             raise KeepsChanging
         self._entries[key] = _Entry(build, self._places(arguments))
         return build

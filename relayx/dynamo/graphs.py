@@ -73,7 +73,7 @@ class Graph:
 
 
 def _lift_tensors(module: fx.GraphModule, graph: fx.Graph) -> list[torch.Tensor]:
-    held = []
+    held: list[torch.Tensor] = []
     for node in graph.find_nodes(op="get_attr"):
         if isinstance(value := operator.attrgetter(node.target)(module), torch.Tensor):
             with graph.inserting_after([None, *graph.find_nodes(op="placeholder")][-1] or graph._root):

@@ -62,7 +62,7 @@ def addresses(tensor: torch.Tensor) -> range:
     size = _span(tensor.shape, tensor.stride()) * tensor.element_size()
     if size and tensor.storage_offset() * tensor.element_size() + size > tensor.untyped_storage().nbytes():
         raise Error("a tensor's storage has been freed")
-    return range(start := tensor.const_data_ptr(), start + size)
+    return range(start := tensor.const_data_ptr(), start + size)  # type: ignore[attr-defined]
 
 
 def _span(shape: Sequence[int], strides: Sequence[int]) -> int:
