@@ -1,12 +1,12 @@
 """The `dnnl` back end: a region becomes a list of steps, which a small C++ library runs with oneDNN."""
 
-from relayx.backends.contract import Backend, Program, Subgraph
+from relayx.backends.contract import Backend, Pattern, Program, Subgraph
 from relayx.backends.dnnl import library
 from relayx.backends.dnnl.description import describe
 from relayx.backends.dnnl.entry import write_entry
 from relayx.backends.dnnl.lowering import check, lower
 from relayx.backends.dnnl.ops import OPS
-from relayx.backends.dnnl.patterns import PATTERNS
+from relayx.backends.dnnl.patterns import COMPOSITES
 
 
 def dnnl_backend() -> Backend:
@@ -14,9 +14,8 @@ def dnnl_backend() -> Backend:
     library.load()
     return Backend(
         "dnnl",
-        patterns=PATTERNS,
+        patterns=[Pattern(name, form, check) for name, (form, _) in COMPOSITES.items()],
         ops=dict.fromkeys(OPS, check),
-        dtypes=["float32"],
         codegen=_generate,
         runtime=library.load,
     )

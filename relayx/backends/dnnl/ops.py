@@ -162,6 +162,29 @@ def _concatenate(node: Node, parts: Sequence[Operand]) -> Operand:
     return Step("concat", list(parts), node.shape, {"axis": node.attrs["axis"] % len(node.shape)}).result
 
 
+def _strided_slice(node: Node, x: Operand) -> Operand:
+    attrs, starts = node.attrs, [0] * len(x.shape)
+    axes, begin, strides = (attrs.get(key) for key in ("axes", "begin", "strides"))
+    if not all(isinstance(item, tuple) and all(isinstance(n, int) for n in item) for item in (axes, begin, strides)):
+        raise Unsupported("its bounds are not plain")
+    for axis, first in zip(attrs["axes"], attrs["begin"], strict=False):
+        starts[axis] = slice(first, None).indices(x.shape[axis])[0]
+    if any(n != 1 for n in attrs["strides"]) or np.any(np.add(starts, node.shape) > x.shape):
+        raise Unsupported("it skips elements, or reaches outside its input")
+    return Step("slice", [x], shape_of(node), {"starts": starts}).result
+
+
+def _split(node: Node, x: Operand) -> Operand | list[Operand]:
+    parts: list[Operand] = []
+    axis, starts = node.attrs["axis"], [0] * len(x.shape)
+    for kind in node.type.tensors():
+        parts.append(Step("slice", [x], kind.shape or (), {"starts": tuple(starts)}).result)
+        starts[axis] += parts[-1].shape[axis]
+    if starts[axis] != x.shape[axis]:
+        raise Unsupported("its parts overlap")
+    return parts[0] if node.type.fields is None else parts
+
+
 def _along(vector: Operand, axis: int, x: Operand) -> Operand:
     return vector.reshape([math.prod(vector.shape)] + [1] * (len(x.shape) - 1 - axis % len(x.shape)))
 
@@ -219,4 +242,6 @@ OPS: dict[str, Callable[..., Any]] = {
     ),
     "transpose": lambda node, x: x.transpose(node.attrs["axes"] or [0]),
     "concatenate": _concatenate,
+    "strided_slice": _strided_slice,
+    "split": _split,
 }

@@ -1,9 +1,8 @@
-"""Functions that exporters spell as several ops, and that oneDNN computes in one go."""
+"""Functions that exporters and importers spell as several ops, and that oneDNN computes in one go."""
 
 import math
 from collections.abc import Callable
 
-from relayx.backends.contract import Pattern
 from relayx.backends.dnnl.ops import standardise
 from relayx.backends.dnnl.steps import Operand, unary
 from relayx.graph.forms import Form, Match, constant, op, wildcard
@@ -17,49 +16,75 @@ def _number(value: float | None = None) -> Form:
     return scalar.where(lambda node: math.isclose(node.value.item(), value, rel_tol=2e-7), f"{value:g}")
 
 
+def _optional(name: str, form: Form, number: Form) -> Form:
+    return op(name, form, number) | form
+
+
 #: The one input of every pattern.
 INPUT = wildcard()
+_A, _B, _C = _number(), _number(), _number()
 
-_FACTORS = _number(), _number()
-_gate = op(
-    "add", op("erf", op("divide", INPUT, _number(2**0.5)) | op("multiply", INPUT, _number(0.5**0.5))), _number(1)
-)
-_GELU = op("multiply", op("multiply", INPUT, _FACTORS[0]) | INPUT, op("multiply", _gate, _FACTORS[1]) | _gate)
+_ERF = op("erf", op("divide", INPUT, _number(2**0.5)) | op("multiply", INPUT, _number(0.5**0.5)))
+_cube = op("power", INPUT, _number(3)) | op("multiply", op("multiply", INPUT, INPUT), INPUT)
+_cubic = op("add", INPUT, op("multiply", _cube, _number(0.044715)))
+_gate = op("add", _ERF | op("tanh", op("multiply", _cubic, _number((2 / math.pi) ** 0.5))), _number(1))
+_GELU = op("multiply", _optional("multiply", INPUT, _A), _optional("multiply", _gate, _B))
 
-_MEAN, _EPSILON = op("mean", INPUT), _number()
+_CLIP = op("clip", op("add", _optional("multiply", INPUT, _A), _B))
+_HARD_SWISH = op("multiply", INPUT, _optional("divide", _CLIP, _C))
+
+_MEAN = op("mean", INPUT)
 _centred = op("subtract", INPUT, _MEAN)
 _VARIANCE = op("mean", op("power", _centred, _number(2)) | op("multiply", _centred, _centred))
-_LAYER_NORM = op("divide", _centred, op("sqrt", op("add", _VARIANCE, _EPSILON)))
+_deviation = op("sqrt", op("add", _VARIANCE, _A))
+_LAYER_NORM = op("divide", _centred, _deviation) | op("multiply", _centred, op("divide", _number(1), _deviation))
+
+_LEAKY_RELU = op("where", op("less", INPUT, _number(0)), op("multiply", INPUT, _A), INPUT)
+
+
+def _values(match: Match) -> list[float]:
+    """Of the three free numbers. One that is left out is a factor or a divisor."""
+    return [match[part].value.item() if part in match.bindings else 1.0 for part in (_A, _B, _C)]
+
+
+def _scaled(x: Operand, factor: float) -> Operand:
+    return x if factor == 1 else unary("linear", x, factor)
 
 
 def _gelu(match: Match, x: Operand) -> Operand:
     """x (1 + erf(x / sqrt 2))  ==  2 gelu(x). The half may be on either side, or folded into the next weights."""
-    factor = 2 * math.prod(match[part].value.item() for part in _FACTORS if part in match.bindings)
-    result = unary("gelu_erf", x)
-    return result if factor == 1 else unary("linear", result, factor)
+    return _scaled(unary("gelu_erf" if _ERF in match.bindings else "gelu_tanh", x), 2 * math.prod(_values(match)))
+
+
+def _hard_swish(match: Match, x: Operand) -> Operand:
+    """x clip(a x + b, 0, top) / c  ==  x clip((a x + b) / top, 0, 1) top / c"""
+    (a, b, c), top = _values(match), match[_CLIP].attrs["a_max"]
+    return _scaled(unary("hardswish", x, a / top, b / top), top / c)
 
 
 def _layer_norm(match: Match, x: Operand) -> Operand:
-    return standardise(x, match[_MEAN].attrs["axis"], match[_EPSILON].value.item())
+    return standardise(x, match[_MEAN].attrs["axis"], _values(match)[0])
 
 
-def _check(match: Match) -> str | None:
-    if match.root.shape != match[INPUT].shape or not math.prod(match.root.shape):
-        return "its input is empty, or broadcast"
-    if match.name == "layer_norm":
+def objection(match: Match) -> str | None:
+    if match.root.shape != match[INPUT].shape:
+        return "it broadcasts its input"
+    if _CLIP in match.bindings:
+        low, top = (match[_CLIP].attrs[key] for key in ("a_min", "a_max"))
+        if not (isinstance(top, int | float) and low == 0 and 1 <= top <= 6 and _values(match)[2] >= 1):
+            return "its bounds or its divisor are not those of a hard swish"
+    if _MEAN in match.bindings:
         means = [match[part].attrs for part in (_MEAN, _VARIANCE)]
         if not (means[0]["axis"] and all(attrs["keepdims"] and attrs["axis"] == means[0]["axis"] for attrs in means)):
             return "its two means do not keep the same axes"
     return None
 
 
-PATTERNS = [
-    Pattern("gelu", _GELU, _check),
-    Pattern("swish", op("multiply", INPUT, op("sigmoid", INPUT)), _check),
-    Pattern("layer_norm", _LAYER_NORM, _check),
-]
-COMPOSITES: dict[str, Callable[[Match, Operand], Operand]] = {
-    "gelu": _gelu,
-    "swish": lambda _, x: unary("swish", x, 1),
-    "layer_norm": _layer_norm,
+#: Each pattern, and how a match and its input become a value.
+COMPOSITES: dict[str, tuple[Form, Callable[[Match, Operand], Operand]]] = {
+    "layer_norm": (_LAYER_NORM, _layer_norm),
+    "gelu": (_GELU, _gelu),
+    "swish": (op("multiply", INPUT, op("sigmoid", INPUT)), lambda _, x: unary("swish", x, 1)),
+    "hard_swish": (_HARD_SWISH, _hard_swish),
+    "leaky_relu": (_LEAKY_RELU, lambda match, x: unary("relu", x, _values(match)[0])),
 }

@@ -1,5 +1,7 @@
 #include "builder.h"
 
+#include <algorithm>
+#include <numeric>
 #include <stdexcept>
 
 namespace relayx {
@@ -23,12 +25,19 @@ std::shared_ptr<const Plan> Builder::build() {
 
 void Builder::add_step() {
   static const std::pair<std::string_view, void (Builder::*)()> kAdders[] = {
-      {"constant", &Builder::add_constant},       {"reshape", &Builder::add_reshape},
-      {"transpose", &Builder::add_transpose},     {"output", &Builder::add_output},
-      {"convolution", &Builder::add_convolution}, {"inner_product", &Builder::add_inner_product},
-      {"matmul", &Builder::add_matmul},           {"pooling", &Builder::add_pooling},
-      {"softmax", &Builder::add_softmax},         {"layer_norm", &Builder::add_layer_norm},
-      {"reduction", &Builder::add_reduction},     {"concat", &Builder::add_concat},
+      {"constant", &Builder::add_constant},
+      {"slice", &Builder::add_slice},
+      {"reshape", &Builder::add_reshape},
+      {"transpose", &Builder::add_transpose},
+      {"output", &Builder::add_output},
+      {"convolution", &Builder::add_convolution},
+      {"inner_product", &Builder::add_inner_product},
+      {"matmul", &Builder::add_matmul},
+      {"pooling", &Builder::add_pooling},
+      {"softmax", &Builder::add_softmax},
+      {"layer_norm", &Builder::add_layer_norm},
+      {"reduction", &Builder::add_reduction},
+      {"concat", &Builder::add_concat},
   };
   if (step().op == "input") {
     return results_.push_back(allocate(plain(shape()), Home::kArgument, step().number("position")));
@@ -61,6 +70,21 @@ void Builder::add_transpose() {
   std::vector<int> destinations(axes.size());
   for (size_t axis = 0; axis < axes.size(); ++axis) destinations.at(axes[axis]) = static_cast<int>(axis);
   results_.push_back({input(0).layout.permute_axes(destinations), input(0).buffer});
+}
+
+// The copy keeps the order of the axes in memory, so that a channels-last tensor stays so.
+void Builder::add_slice() {
+  const Tensor source =
+      input(0).layout.get_inner_nblks() ? conform(input(0), plain(input(0).layout.get_dims())) : input(0);
+  const Layout part = source.layout.submemory_desc(shape(), step().list("starts"));
+  Numbers strides = part.get_strides(), axes(strides.size());
+  std::iota(axes.rbegin(), axes.rend(), 0);
+  std::stable_sort(axes.begin(), axes.end(), [&](int64_t a, int64_t b) { return strides[a] < strides[b]; });
+  int64_t stride = 1;
+  for (const int64_t axis : axes) strides[axis] = std::exchange(stride, stride * shape()[axis]);
+  const Tensor result = allocate({shape(), DataType::f32, strides});
+  copy({part, source.buffer}, result);
+  results_.push_back(result);
 }
 
 void Builder::add_output() {

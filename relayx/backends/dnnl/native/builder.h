@@ -36,6 +36,7 @@ class Builder {
   void add_constant();
   void add_reshape();
   void add_transpose();
+  void add_slice();
   void add_output();
   Tensor allocate(const Layout& layout, Home home = Home::kWorkspace, size_t place = 0);
   Tensor conform(const Tensor& tensor, const Layout& wanted);

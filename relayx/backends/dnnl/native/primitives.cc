@@ -23,6 +23,7 @@ algorithm algorithm_of(std::string_view name) {
       {"gelu_erf", algorithm::eltwise_gelu_erf},
       {"gelu_tanh", algorithm::eltwise_gelu_tanh},
       {"swish", algorithm::eltwise_swish},
+      {"hardswish", algorithm::eltwise_hardswish},
       {"sqrt", algorithm::eltwise_sqrt},
       {"square", algorithm::eltwise_square},
       {"abs", algorithm::eltwise_abs},
@@ -57,6 +58,22 @@ bool is_binary(const Step& step) { return step.list("in").size() == 2; }
 Layout operand_layout(const Tensor& operand, const Layout& result) {
   const Numbers shape = operand.layout.get_dims();
   return shape == result.get_dims() ? result : plain(shape);
+}
+
+// The same layout if it is channels-last or blocked by channels, and else row-major. On any other, such as a transpose
+// leaves, oneDNN 3.2's kernels accept a broadcast and then get it wrong.
+Layout usual(const Layout& layout) {
+  using Tag = dnnl::memory::format_tag;
+  static constexpr Tag kTags[][3] = {{Tag::acb, Tag::aBc8b, Tag::aBc16b},
+                                     {Tag::acdb, Tag::aBcd8b, Tag::aBcd16b},
+                                     {Tag::acdeb, Tag::aBcde8b, Tag::aBcde16b}};
+  const Numbers shape = layout.get_dims();
+  if (shape.size() >= 3 && shape.size() <= 5 && layout != plain(shape)) {
+    for (const Tag tag : kTags[shape.size() - 3]) {
+      if (const Layout known(shape, DataType::f32, tag); known == layout) return known;
+    }
+  }
+  return plain(shape);
 }
 
 // oneDNN counts the gaps between taps.
@@ -121,7 +138,7 @@ void Builder::add_pooling() {
                                                 : algorithm::pooling_avg_exclude_padding;
   const Numbers& window = step().list("window");
   const auto describe = [&](const Layout& result, const Attributes& attributes) {
-    return dnnl::pooling_forward::primitive_desc(cpu(), kInference, kind, input(0).layout, result,
+    return dnnl::pooling_forward::primitive_desc(cpu(), kInference, kind, usual(input(0).layout), result,
                                                  step().list("strides"), window, Numbers(window.size()),
                                                  step().list("before"), step().list("after"), attributes, kAllowEmpty);
   };
@@ -179,8 +196,9 @@ void Builder::add_elementwise() {
                                         kAllowEmpty);
   };
   const Describe describe = is_binary(step()) ? Describe(binary) : Describe(unary);
-  const bool keeps_layout = is_fast(describe(input(0).layout, attributes_with()));
-  add_primitive(describe, keeps_layout ? input(0).layout : plain(shape()), {DNNL_ARG_SRC_0, DNNL_ARG_SRC_1});
+  const Layout layout = usual(input(0).layout);
+  const bool keeps_layout = is_fast(describe(layout, attributes_with()));
+  add_primitive(describe, keeps_layout ? layout : plain(shape()), {DNNL_ARG_SRC_0, DNNL_ARG_SRC_1});
 }
 
 // Rounding to bfloat16 is a permission, which is used where oneDNN has fast code for it.
