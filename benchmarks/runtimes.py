@@ -36,11 +36,11 @@ def onnxruntime(folder: Path, threads: int) -> Loaded:
     return "ONNX Runtime", lambda feed: session.run(None, feed)
 
 
-def openvino(folder: Path, threads: int, isa: str = "ALL") -> Loaded:
+def openvino(folder: Path, threads: int, isa: str = "ALL", precision: str = "f32") -> Loaded:
     os.environ["ONEDNN_MAX_CPU_ISA"] = isa
     import openvino
 
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+    settings = {"INFERENCE_PRECISION_HINT": precision, "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
     request = openvino.Core().compile_model(folder / "model.onnx", "CPU", settings).create_infer_request()
     return "OpenVINO", lambda feed: request.infer(feed)[0]
 

@@ -46,7 +46,7 @@ class Search:
     def run(self) -> Any:
         if len(self._singles) < 2:
             return self._subject.module(next(iter(self._singles.values()), {}))
-        if self._can_run_whole():
+        if self._subject.can_run():
             self._wholes = self._bench.wholes({name: self._whole(owner) for name, owner in self._singles.items()})
         self._time_pieces()
         best = self._best_single()
@@ -55,12 +55,6 @@ class Search:
         taken = self._fused if mixture is None else [option.nodes for cover in mixture for option in cover.options]
         piece_of = {node: piece for piece in taken for node in piece}
         return self._subject.result(owner, lambda node: self._account(node, piece_of.get(node, ()), owner))
-
-    def _can_run_whole(self) -> bool:
-        """Made-up inputs could keep a loop going for ever, and a side effect is not for a trial to have."""
-        nodes = [node for graph in self._subject.graphs.values() for node in graph.walk()]
-        may_loop = {"opaque", "call"} <= {node.op for node in nodes if node.bodies or node.op == "call"}
-        return not may_loop and not any(node.has_effect for node in nodes)
 
     def _whole(self, owner: Owner) -> Candidate:
         nodes = [node for _, graph in sorted(self._subject.graphs.items()) for node in graph.walk()]

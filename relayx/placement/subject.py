@@ -8,6 +8,7 @@ import tvm
 
 from relayx import dialects
 from relayx.backends.contract import Backend
+from relayx.dialects import modules
 from relayx.dialects.rewriting import Rewriter
 from relayx.graph.edits import Choice, Edits
 from relayx.graph.view import Graph, Node
@@ -35,6 +36,16 @@ class Subject:
             if not is_grouped(self.mod, name)
             for part in open_graphs(graph)
         }
+
+    def can_run(self) -> bool:
+        """Made-up inputs could keep a recursion going for ever, and a side effect is not for a trial to have."""
+        for name, graph in self.graphs.items():
+            if name in modules.reachable(self.graphs, modules.globals_read(graph)):
+                return False
+            for node in graph.walk():
+                if node.has_effect or any(inner.outer is node for body in node.bodies for inner in body.walk()):
+                    return False
+        return True
 
     def preferring(self, first: Claimant) -> Owner:
         """What `Partition` would do with this back end moved to the front."""
