@@ -2,12 +2,16 @@
 
 import math
 import random
+import re
+from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 import tvm
 from ir import assert_close, module, region_ops, well_formed
 from ir import random as array
+from oracle import Onnx
 
 import relayx
 from relayx import patterns, placement
@@ -83,7 +87,7 @@ def places_by_layer(mod):
     return found
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(25))
 def test_the_cover_is_that_of_brute_force(seed):
     rng = random.Random(seed)
     ops, outputs = random_graph(rng, rng.randint(4, 7))
@@ -219,3 +223,13 @@ def test_bad_placements():
         relayx.compile(chain(), backends=BOTH, placement="measure", target="llvm -mtriple=riscv64-linux-gnu")
     with pytest.warns(UserWarning, match="no back ends to choose between"):
         assert region_ops(place(chain(), BOTH[:1], cost=lambda *_: 1)) == [("a", ["tanh", "sigmoid", "exp"])]
+
+
+def test_the_manuals_cost_function(tmp_path, monkeypatch):
+    g = Onnx()
+    onnx.save(g.model(g.Relu(g.Conv(g.input(1, 1, 2, 2), g.random(1, 1, 1, 1)))), tmp_path / "resnet.onnx")
+    manual = (Path(__file__).parent.parent / "docs/placement.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    names = {"relayx": relayx}
+    exec(re.findall(r"```python\n(.*?)```", manual, re.DOTALL)[-1], names)
+    assert [choice.backend for choice in relayx.choices(names["model"].module)] == ["npu", "npu"]

@@ -6,7 +6,7 @@ from typing import Any
 
 import tvm
 
-from relayx import targets
+from relayx import processor, targets
 from relayx.backends.contract import Backend
 from relayx.errors import Error
 from relayx.placement.bench import Bench, Build
@@ -42,7 +42,7 @@ def partition(mod: Any, backends: Sequence[Backend], placement: Any, build: Buil
 
 def _check_runs_here(target: Any) -> None:
     if target.kind.name == "llvm" and not (
-        targets.architecture(target) == targets.architecture() and targets.features(target) <= targets.host_features()
+        targets.architecture(target) == processor.architecture() and targets.features(target) <= processor.features()
     ):
         raise Error(
             "measured placement runs the model, and this machine cannot run code for that target; "

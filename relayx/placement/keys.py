@@ -12,7 +12,7 @@ from typing import Any
 
 import tvm
 
-from relayx import compat, targets, threads
+from relayx import compat, processor, targets, threads
 from relayx.backends.contract import Backend
 from relayx.graph.view import Node
 from relayx.partition.claiming import Claim
@@ -27,7 +27,7 @@ def digest(*parts: Any) -> str:
 
 
 def of_machine(target: Any, precision: str) -> str:
-    cpu = _cpu_model(), sorted(targets.host_features()), threads.run(tvm.runtime.num_threads)
+    cpu = _cpu_model(), sorted(processor.features()), threads.run(tvm.runtime.num_threads)
     versions = compat.GENERATION, tvm.__version__, importlib.import_module("relayx").__version__
     return digest(cpu, targets.to_text(target), precision, versions)
 
