@@ -14,17 +14,19 @@ Loaded = tuple[str, Run]
 
 def relayx(folder: Path, threads: int, file: str = "model.onnx", target: str | None = None) -> Loaded:
     import relayx
+    from relayx.installation import GENERATION
 
     model = relayx.compile(folder / file, target=target)
-    return f"relayx ({relayx.compat.GENERATION.title()})", lambda feed: model(**feed)
+    return f"relayx ({GENERATION.title()})", lambda feed: model(**feed)
 
 
 def saved(folder: Path, threads: int, file: str) -> Loaded:
     sys.modules["torch"] = None  # TVM imports it wherever it is installed.
     import relayx
+    from relayx.installation import GENERATION
 
     model = relayx.Model.load(folder / file)
-    return f"relayx ({relayx.compat.GENERATION.title()})", lambda feed: model(**feed)
+    return f"relayx ({GENERATION.title()})", lambda feed: model(**feed)
 
 
 def onnxruntime(folder: Path, threads: int) -> Loaded:
