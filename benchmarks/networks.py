@@ -13,7 +13,7 @@ MINILM = "Xenova/all-MiniLM-L6-v2"
 Feed = dict[str, np.ndarray]
 
 
-class _Graph:
+class Graph:
     def __init__(self) -> None:
         self._rng = np.random.default_rng(0)
         self._nodes: list[onnx.NodeProto] = []
@@ -63,7 +63,7 @@ class _Graph:
 
 
 def resnet(depths: Sequence[int], bottleneck: bool, video: bool = False) -> tuple[onnx.ModelProto, Feed]:
-    g, rank = _Graph(), 2 + video
+    g, rank = Graph(), 2 + video
     if video:
         x = g.op("Relu", g.conv("x", 3, 64, (3, 7, 7), (1, 2, 2)))
     else:
@@ -91,7 +91,7 @@ def resnet(depths: Sequence[int], bottleneck: bool, video: bool = False) -> tupl
 
 
 def mobilenet_v2() -> tuple[onnx.ModelProto, Feed]:
-    g = _Graph()
+    g = Graph()
 
     def layer(x: str, inputs: int, outputs: int, size: int, stride: int = 1, groups: int = 1) -> str:
         return g.op("Clip", g.conv(x, inputs, outputs, [size] * 2, [stride] * 2, groups), 0.0, 6.0)
@@ -113,7 +113,7 @@ def tokens(length: int = 128) -> Feed:
 
 
 def bert(layers: int, width: int, heads: int = 12, length: int = 128) -> tuple[onnx.ModelProto, Feed]:
-    g = _Graph()
+    g = Graph()
 
     def norm(x: str) -> str:
         return g.op(
@@ -143,7 +143,7 @@ def bert(layers: int, width: int, heads: int = 12, length: int = 128) -> tuple[o
 
 
 def lstm_gates(shape: Sequence[int]) -> tuple[onnx.ModelProto, Feed]:
-    g = _Graph()
+    g = Graph()
     kept, added = g.op("Mul", g.op("Sigmoid", "f"), "cx"), g.op("Mul", g.op("Sigmoid", "i"), g.op("Tanh", "g"))
     cy = g.op("Add", kept, added)
     hy = g.op("Mul", g.op("Sigmoid", "o"), g.op("Tanh", cy))

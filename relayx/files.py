@@ -17,6 +17,10 @@ def name_of(path: str | os.PathLike[str]) -> str:
     return os.fspath(path)
 
 
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "relayx")
+
+
 def check_writable(path: str | os.PathLike[str]) -> Path:
     """Fail early on what would stop `replacing`. Returns the file that a link points to."""
     name = name_of(path)

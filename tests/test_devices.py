@@ -6,13 +6,14 @@ import tvm
 from ir import RELAY, assert_close, const, ir, module, partitioned, random, well_formed
 
 import relayx
-from relayx import dialects, processor, runtime, targets
+from relayx import compat, dialects, processor, runtime, targets
 from relayx.dialects.devices import is_copy
 from relayx.runtime.base import HOST
 
 SECOND = ("cpu", 1)
 TARGET = "llvm -mcpu=x86-64"
 X, Y, W = random(6, 40), random(6, 40, seed=1), random(40, 40)
+in_a_model = pytest.mark.skipif(RELAY, reason="Relay's VM takes all CPUs for one device; see test_gpu.py")
 pytestmark = pytest.mark.skipif(processor.architecture() != "x86_64", reason="names an x86 CPU")
 
 
@@ -29,6 +30,18 @@ def far(request):
 
 def dispatched(mod, far):
     return relayx.transform.Dispatch()(partitioned(mod, far, "cpu"))
+
+
+def run_on_both(mod, *arrays):
+    devices, tensors = [tvm.cpu(0), tvm.cpu(1)], [*map(compat.tensor, arrays)]
+    if not RELAY:
+        results = ir.VirtualMachine(tvm.compile(mod, "llvm"), devices)["main"](*tensors)
+        return [item.numpy() for item in ([results] if hasattr(results, "numpy") else results)]
+    built = ir.build(mod, "llvm")
+    assert built.get_graph_json().count('"__copy"') == copies(mod)
+    machine = tvm.contrib.graph_executor.GraphModule(built["default"](*devices))
+    machine.run(**{param.name_hint: tensor for param, tensor in zip(mod["main"].params, tensors, strict=True)})
+    return [machine.get_output(i).numpy() for i in range(machine.get_num_outputs())]
 
 
 def copies(mod):
@@ -52,14 +65,10 @@ def test_each_crossing_value_is_copied_once(far):
     mod = dispatched(module(zigzag, x=X.shape, y=Y.shape), far)
     # There: x, tanh, floor and the weights, which Relay places itself. Back: a, b, the end.
     assert copies(mod) == (6 if RELAY else 7)
-    devices, inputs = [tvm.cpu(0), tvm.cpu(1)], [tvm.nd.array(a) if RELAY else tvm.runtime.tensor(a) for a in (X, Y)]
-    if RELAY:
-        results = tvm.runtime.vm.VirtualMachine(ir.vm.compile(mod, "llvm"), devices).run(*inputs)
-    else:
-        results = ir.VirtualMachine(tvm.compile(mod, "llvm"), devices)["main"](*inputs)
-    assert_close([item.numpy() for item in results], zigzag_by_numpy(), 1e-4)
+    assert_close(run_on_both(mod, X, Y), zigzag_by_numpy(), 1e-4)
 
 
+@in_a_model
 def test_a_model_keeps_its_weights_on_their_device(far, monkeypatch, tmp_path):
     relayx.compile(module(zigzag, x=X.shape, y=Y.shape), backends=[far, "cpu"]).save(tmp_path / "model")
     model, tvm_runtime, written = relayx.Model.load(tmp_path / "model"), runtime.installed(), []
@@ -69,7 +78,7 @@ def test_a_model_keeps_its_weights_on_their_device(far, monkeypatch, tmp_path):
         assert_close(model(X, Y), zigzag_by_numpy(), 1e-4)
     uploads = [tuple(tensor.shape) for tensor in written if tensor.__dlpack_device__() == (1, 1)]
     assert uploads.count(X.shape) == 3
-    assert len(uploads) == (3 if RELAY and far.codegen is None else 4)
+    assert len(uploads) == 4
 
 
 def test_a_region_with_several_results_sends_back_only_those_that_the_host_reads(far):
@@ -78,12 +87,13 @@ def test_a_region_with_several_results_sends_back_only_those_that_the_host_reads
         b = net.multiply(a, a)
         return net.multiply(net.exp(net.negative(a)), b)
 
-    mod = module(build, x=X.shape)
-    assert copies(dispatched(mod, far)) == 4
+    mod = dispatched(module(build, x=X.shape), far)
+    assert copies(mod) == 4
     a = np.maximum(X, 0)
-    assert_close(relayx.compile(mod, backends=[far, "cpu"])(X), np.exp(-a) * a * a)
+    assert_close(run_on_both(mod, X), [np.exp(-a) * a * a])
 
 
+@in_a_model
 def test_a_model_that_one_device_runs_whole_has_no_copies(far):
     mod = module(lambda net, x: (net.relu(net.matmul(x, const(W))), x), x=X.shape)
     whole = well_formed(dispatched(mod, far))
@@ -91,11 +101,12 @@ def test_a_model_that_one_device_runs_whole_has_no_copies(far):
     for source in (mod, whole):
         model = relayx.compile(source, backends=[far])
         first, second = model.on_device(X), model.on_device(Y)
-        assert RELAY or first[0].__dlpack_device__() == (1, 1)
+        assert first[0].__dlpack_device__() == (1, 1)
         assert_close([item.numpy() for item in first], [np.maximum(X @ W, 0), X], 1e-4)
         assert_close([item.numpy() for item in second], [np.maximum(Y @ W, 0), Y], 1e-4)
 
 
+@in_a_model
 def test_branches(far):
     def build(net, x, flag):
         a = net.relu(x)

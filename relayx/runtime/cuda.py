@@ -16,6 +16,10 @@ _lock = threading.RLock()
 
 def architecture() -> str | None:
     """That of the GPU, as in "sm_80", if there is one."""
+    if installation.HAS_RELAY:
+        from relayx.runtime import relay_cuda
+
+        relay_cuda.supply()
     ask = runtime.installed().function("runtime.GetDeviceAttr")
     if not ask(CODES["cuda"], 0, _EXISTS):
         return None
@@ -32,7 +36,7 @@ def check_device(wanted: str, subject: str) -> None:
         if runtime.installed().function("device_api.cuda"):
             cause = "check nvidia-smi and CUDA_VISIBLE_DEVICES"
         elif installation.HAS_RELAY:
-            cause = "this build of TVM has no CUDA runtime; run it with a TVM 0.19 built with USE_CUDA"
+            cause = "this TVM has no CUDA runtime; relayx builds one where there are NVIDIA's driver and nvcc"
         else:
             cause = "TVM's CUDA runtime needs NVIDIA's driver and libcudart; run it on a machine that has them"
         raise Error(f"{subject} runs on a GPU, but no CUDA device was found: {cause}, or compile it for the CPU")

@@ -20,7 +20,6 @@ from relayx.dialects import devices, modules
 from relayx.dialects import kernels as code
 from relayx.dialects.attributes import of_function
 from relayx.dialects.kernels import Kernel
-from relayx.dialects.relay import cuda
 from relayx.dialects.relay.builder import RelayBuilder
 from relayx.dialects.relay.inference import typed
 from relayx.dialects.relay.reader import read, read_module
@@ -29,6 +28,7 @@ from relayx.dialects.rewriting import Rewriter
 from relayx.graph import marks
 from relayx.graph.edits import Edits
 from relayx.graph.view import Graph
+from relayx.runtime import relay_cuda
 from relayx.runtime.base import Device, Executable, Library
 from relayx.runtime.relay import Machine
 
@@ -65,7 +65,7 @@ def dispatch(
     offloaded = offloaded or {}
     plan = devices.Plan.make(read, mod, offloaded, [*kernels, *external], cpu)
     if plan.gpu:
-        cuda.is_supplied()
+        relay_cuda.supply()
     functions = {name: _external(mod[name], generator, name) for name, generator in external.items()}
     functions |= {name: _generated(mod[name], kernel) for name, kernel in kernels.items()}
     graphs = read_module(mod)
@@ -172,12 +172,12 @@ class _Untuned(autotvm.DispatchContext):
 
 
 def link(mod: Any, cpu: Any) -> Machine:
-    with cuda.source_only():
+    with relay_cuda.drafting():
         return Machine(_build(mod, cpu), devices.Plan.of(mod).devices)
 
 
 def export(mod: Any, cpu: Any, linked: Executable) -> Library:
-    return Library(code.export(_build(mod, cpu) if mod is not None and cuda.is_supplied() else linked.library), {})
+    return Library(code.export(_build(mod, cpu) if mod is not None and relay_cuda.supply() else linked.library), {})
 
 
 def _build(mod: Any, cpu: Any) -> Any:
@@ -188,7 +188,7 @@ def _build(mod: Any, cpu: Any) -> Any:
         mod = modules.updated(mod, {"main": relay.Function([*main.params, probe], relay.Tuple([main.body, -probe]))})
     gpus = [target for target in plan.targets if targets.is_gpu(target)]
     if gpus:
-        cuda.is_supplied()
+        relay_cuda.supply()
     target = [cpu.with_host(cpu), *gpus] if gpus and plan.is_mixed else next(iter(gpus), cpu)
     # Level 3 would change layouts around every op left on the host, and fold scales with no regard to sharing.
     with _offline(), _without_advice(), compat.pass_context(opt_level=2):

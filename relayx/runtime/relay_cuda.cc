@@ -2,6 +2,7 @@
 //
 // Such a build exports the generator, but ships the headers of its runtime alone. So the few names that are
 // needed from the compiler are declared here, and the generator lives in storage that is far larger than it is.
+#define DMLC_USE_LOGGING_LIBRARY <tvm/runtime/logging.h>
 #include <tvm/runtime/registry.h>
 
 #include <functional>
@@ -9,7 +10,17 @@
 #include <string>
 #include <unordered_map>
 
+// This header needs one that is not shipped, and nothing here needs more of it than a name.
+#define TVM_RUNTIME_METADATA_H_
+namespace tvm::runtime::metadata {
+class Metadata;
+}
 #include "runtime/meta_data.h"
+
+#ifdef RELAYX_RUNTIME
+#include "runtime/cuda/cuda_device_api.cc"
+#include "runtime/cuda/cuda_module.cc"
+#endif
 
 namespace tvm {
 class GlobalVar;
@@ -63,10 +74,15 @@ TVM_REGISTER_GLOBAL("relayx.cuda_source").set_body_typed([](Objects names, Objec
   return generator->Finish();
 });
 
-// The module is saved in the same form as a CUDA build's, so such a build can load and run it.
 TVM_REGISTER_GLOBAL("relayx.cuda_module").set_body_typed([](ObjectRef kernels, std::string binary, std::string source) {
-  return codegen::DeviceSourceModuleCreate(binary, "cubin", codegen::ExtractFuncInfo(As<IRModule>(kernels)), "cuda",
+  auto functions = codegen::ExtractFuncInfo(As<IRModule>(kernels));
+#ifdef RELAYX_RUNTIME
+  return runtime::CUDAModuleCreate(binary, "cubin", functions, source);
+#else
+  // This kind cannot run, but it is saved in the same form.
+  return codegen::DeviceSourceModuleCreate(binary, "cubin", functions, "cuda",
                                            [source](const std::string&) { return source; });
+#endif
 });
 }  // namespace
 }  // namespace tvm

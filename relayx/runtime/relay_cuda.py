@@ -1,0 +1,93 @@
+"""Supply CUDA to a TVM 0.19 that was built without it, from the sources that such a package ships.
+
+`relay_cuda.cc` is compiled at its first use, and kept. It always gives `target.build.cuda`. Where there are
+NVIDIA's driver and toolkit, it brings TVM's CUDA runtime too.
+"""
+
+import ctypes
+import hashlib
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import tvm
+from tvm._ffi.base import _LIB
+
+from relayx import files, toolchain
+from relayx.errors import Error
+
+_BUILD = "target.build.cuda"
+_SOURCE = Path(__file__).with_suffix(".cc")
+_HEADERS = ("include", "src", "3rdparty/dlpack/include", "3rdparty/dmlc-core/include")
+_is_draft = ContextVar("is_draft", default=False)
+
+
+@cache
+def supply() -> bool:
+    """Returns whether the step is ours, and has no runtime to run what it builds."""
+    if tvm.get_global_func(_BUILD, allow_missing=True) is not None:
+        return False
+    tvm.register_func(_BUILD, _build)
+    if _toolkit() is not None:
+        _load_bridge()
+    return _toolkit() is None
+
+
+@contextmanager
+def drafting() -> Iterator[None]:
+    """Spare nvcc's time in a build that will not be saved, if it cannot run either."""
+    token = _is_draft.set(True)
+    try:
+        yield
+    finally:
+        _is_draft.reset(token)
+
+
+def _build(mod: Any, target: Any) -> Any:
+    _load_bridge()
+    names, kernels = zip(*mod.functions_items(), strict=True)
+    source = str(tvm.get_global_func("relayx.cuda_source")(list(names), list(kernels)))
+    binary = b"\0" if _is_draft.get() and supply() else toolchain.compile_cuda(source, str(target.attrs["arch"]))
+    return tvm.get_global_func("relayx.cuda_module")(mod, bytearray(binary), source)
+
+
+@cache
+def _toolkit() -> Path | None:
+    """The CUDA toolkit's folder, if there is a driver too."""
+    try:
+        ctypes.CDLL("libcuda.so.1", ctypes.RTLD_GLOBAL)
+    except OSError:
+        return None
+    return Path(nvcc).resolve().parent.parent if (nvcc := toolchain.nvcc()) else None
+
+
+@cache
+def _load_bridge() -> None:
+    root, library = Path(tvm.__file__).parent, Path(_LIB._name)
+    options = ["-std=c++17", "-shared", "-fPIC", "-Wl,-Bsymbolic", str(_SOURCE), str(library), "-lstdc++"]
+    options += [f"-I{root / name}" for name in _HEADERS]
+    if home := _toolkit():
+        options += ["-DRELAYX_RUNTIME", f"-I{home}/include", f"-L{home}/lib64", "-lcudart"]
+        options += ["-Xlinker", f"-rpath={home}/lib64"]
+    key = hashlib.sha256(repr([options, library.stat().st_mtime_ns, _SOURCE.read_text()]).encode()).hexdigest()
+    kept = files.cache_folder() / f"relay-cuda-{key[:16]}.so"
+    with suppress(OSError):
+        ctypes.CDLL(str(kept))
+        return
+    try:
+        with tempfile.TemporaryDirectory(prefix="relayx-") as folder:
+            toolchain.run_compiler([*options, "-o", bridge := Path(folder, kept.name)], "building it")
+            ctypes.CDLL(str(bridge))
+            with suppress(OSError, Error):
+                kept.parent.mkdir(parents=True, exist_ok=True)
+                with files.replacing(kept) as file:
+                    file.write(bridge.read_bytes())
+    except (Error, OSError) as error:
+        raise Error(
+            f"this TVM has no {_BUILD}, and relayx could not supply it ({error}); "
+            "install a C++ compiler, or use a TVM 0.19 built with USE_CUDA, or relayx[relax]"
+        ) from None

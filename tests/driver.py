@@ -1,0 +1,84 @@
+"""A pytest plug-in that gives the process a GPU: `driver.c`, whose kernels run in the emulator.
+
+It must be loaded before TVM, as with `pytest -p driver`. The "machine code" of a kernel is its source.
+"""
+
+import ctypes
+import re
+import subprocess
+import tempfile
+import traceback
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from emulator import Launch, Library
+
+#: All that TVM's CUDA runtime links against, but never calls here.
+_UNUSED = """cuDeviceGetName cuFuncSetAttribute cuGetErrorString cuTensorMapEncodeTiled cuModuleGetGlobal_v2 cuMemsetD32_v2
+    cudaEventCreate cudaEventDestroy cudaEventElapsedTime cudaEventRecord cudaEventSynchronize cudaFreeHost
+    cudaGetDeviceProperties cudaGraphDestroy cudaGraphExecDestroy cudaGraphInstantiate cudaGraphLaunch cudaMallocHost
+    cudaMemGetInfo cudaMemcpyPeerAsync cudaStreamBeginCapture cudaStreamCreate cudaStreamCreateWithFlags
+    cudaStreamDestroy cudaStreamEndCapture cudaStreamWaitEvent cudaMemcpy""".split()
+_BYTES = {"double": 8, "int64_t": 8, "float": 4, "int": 4, "uint": 4, "half": 2, "ushort": 2}
+
+
+def _load():
+    import shutil
+
+    headers = Path(shutil.which("nvcc")).resolve().parent.parent / "include"
+    with tempfile.TemporaryDirectory() as name:
+        folder, source = Path(name), Path(__file__).with_suffix(".c")
+        (folder / "unused.c").write_text("".join(f"void {name}() {{ __builtin_trap(); }}\n" for name in _UNUSED))
+        (folder / "versions").write_text("libcudart.so.13 { global: *; };")
+        (folder / "empty.c").touch()
+        for soname, parts in [
+            ("libcudart.so.13", [source, "unused.c", f"-I{headers}", "-Wl,--version-script=versions"]),
+            ("libcuda.so.1", ["empty.c"]),
+        ]:
+            command = ["gcc", "-shared", "-fPIC", *parts, f"-Wl,-soname={soname}", "-o", soname]
+            subprocess.run(command, cwd=folder, check=True)
+        ctypes.CDLL(str(folder / "libcuda.so.1"), ctypes.RTLD_GLOBAL)
+        return ctypes.CDLL(str(folder / "libcudart.so.13"), ctypes.RTLD_GLOBAL)
+
+
+_driver = _load()
+_driver.reach.restype, _driver.bytes_left.restype = ctypes.c_void_p, ctypes.c_long
+_library = cache(Library)
+_POINTERS = ctypes.POINTER(ctypes.POINTER(ctypes.c_void_p))
+
+
+@ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_char_p, ctypes.POINTER(ctypes.c_uint), _POINTERS)
+def _run(image, name, shape, arguments):
+    try:
+        source, kernel = image.decode(), name.decode()
+        kinds = re.findall(r"(\w+)\*", re.search(rf"\b{kernel}\((.*)\) {{", source)[1])
+        pointers = [arguments[i][0] for i in range(len(kinds))]
+        arrays = tuple(_array(pointer, pointers, _BYTES.get(kind, 1)) for pointer, kind in zip(pointers, kinds, strict=True))
+        _library(source).run([Launch(kernel, tuple(shape[:3]), tuple(shape[3:6]), arrays)])
+    except BaseException:
+        traceback.print_exc()
+        return 1
+    return 0
+
+
+def _array(pointer, others, itemsize):
+    """An argument ends with its allocation, or where another begins."""
+    start = _driver.reach(ctypes.c_void_p(pointer))
+    assert start, "a kernel was given the host's memory"
+    size = min([_driver.bytes_left(ctypes.c_void_p(pointer)), *(other - pointer for other in others if other > pointer)])
+    return np.frombuffer((ctypes.c_char * size).from_address(start), f"u{itemsize}", size // itemsize)
+
+
+def copies():
+    """How many have been made to the GPU, and from it."""
+    return np.array([ctypes.c_long.in_dll(_driver, name).value for name in ("uploads", "downloads")])
+
+
+ctypes.c_void_p.in_dll(_driver, "run").value = ctypes.cast(_run, ctypes.c_void_p).value
+
+
+def pytest_configure():
+    from relayx import toolchain
+
+    toolchain.compile_cuda = lambda source, architecture: source.encode() + b"\0"
