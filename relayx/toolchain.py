@@ -1,6 +1,7 @@
 """The system's compilers: C, which links saved models and compiles back ends' source, and CUDA."""
 
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -34,6 +35,15 @@ def keep_global(obj: Path, symbol: str, purpose: str) -> None:
 def nvcc() -> str | None:
     homes = [os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH"), "/usr/local/cuda"]
     return shutil.which("nvcc") or shutil.which("nvcc", path=os.pathsep.join(f"{home}/bin" for home in homes if home))
+
+
+def cuda_home() -> Path | None:
+    """The toolkit's folder, as nvcc tells it: what is on PATH may be a script that calls it."""
+    if (program := nvcc()) is None:
+        return None
+    done = subprocess.run([program, "--dryrun", "-E", "-x", "cu", os.devnull], capture_output=True, text=True)
+    found = re.search(r"^#\$ TOP=(.+)", done.stderr, re.MULTILINE)
+    return Path(found[1]).resolve() if found else Path(program).resolve().parent.parent
 
 
 def compile_cuda(source: str, architecture: str) -> bytes:

@@ -54,6 +54,7 @@ cudaError_t cudaDeviceGetAttribute(int* to, enum cudaDeviceAttr attribute, int i
 cudaError_t cudaGetDevice(int* to) { return *to = 0; }
 cudaError_t cudaGetDeviceCount(int* to) { return *to = 1, cudaSuccess; }
 cudaError_t cudaSetDevice(int index) { return index ? cudaErrorInvalidDevice : cudaSuccess; }
+cudaError_t cudaMemGetInfo(size_t* left, size_t* all) { return *left = CAPACITY - used, *all = CAPACITY, cudaSuccess; }
 cudaError_t cudaFree(void* at) { return cudaSuccess; }
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) { return cudaSuccess; }
 cudaError_t cudaPeekAtLastError(void) { return cudaSuccess; }

@@ -14,19 +14,19 @@ from pathlib import Path
 import numpy as np
 from emulator import Launch, Library
 
+from relayx import toolchain
+
 #: All that TVM's CUDA runtime links against, but never calls here.
-_UNUSED = """cuDeviceGetName cuFuncSetAttribute cuGetErrorString cuTensorMapEncodeTiled cuModuleGetGlobal_v2 cuMemsetD32_v2
+_UNUSED = """cuDeviceGetName cuFuncSetAttribute cuGetErrorString cuTensorMapEncodeTiled cuModuleGetGlobal_v2
     cudaEventCreate cudaEventDestroy cudaEventElapsedTime cudaEventRecord cudaEventSynchronize cudaFreeHost
     cudaGetDeviceProperties cudaGraphDestroy cudaGraphExecDestroy cudaGraphInstantiate cudaGraphLaunch cudaMallocHost
-    cudaMemGetInfo cudaMemcpyPeerAsync cudaStreamBeginCapture cudaStreamCreate cudaStreamCreateWithFlags
-    cudaStreamDestroy cudaStreamEndCapture cudaStreamWaitEvent cudaMemcpy""".split()
+    cudaMemcpyPeerAsync cudaStreamBeginCapture cudaStreamCreate cudaStreamCreateWithFlags
+    cudaStreamDestroy cudaStreamEndCapture cudaStreamWaitEvent cudaMemcpy cuMemsetD32_v2""".split()
 _BYTES = {"double": 8, "int64_t": 8, "float": 4, "int": 4, "uint": 4, "half": 2, "ushort": 2}
 
 
 def _load():
-    import shutil
-
-    headers = Path(shutil.which("nvcc")).resolve().parent.parent / "include"
+    headers = toolchain.cuda_home() / "include"
     with tempfile.TemporaryDirectory() as name:
         folder, source = Path(name), Path(__file__).with_suffix(".c")
         (folder / "unused.c").write_text("".join(f"void {name}() {{ __builtin_trap(); }}\n" for name in _UNUSED))
@@ -54,7 +54,9 @@ def _run(image, name, shape, arguments):
         source, kernel = image.decode(), name.decode()
         kinds = re.findall(r"(\w+)\*", re.search(rf"\b{kernel}\((.*)\) {{", source)[1])
         pointers = [arguments[i][0] for i in range(len(kinds))]
-        arrays = tuple(_array(pointer, pointers, _BYTES.get(kind, 1)) for pointer, kind in zip(pointers, kinds, strict=True))
+        arrays = tuple(
+            _array(pointer, pointers, _BYTES.get(kind, 1)) for pointer, kind in zip(pointers, kinds, strict=True)
+        )
         _library(source).run([Launch(kernel, tuple(shape[:3]), tuple(shape[3:6]), arrays)])
     except BaseException:
         traceback.print_exc()
@@ -66,7 +68,9 @@ def _array(pointer, others, itemsize):
     """An argument ends with its allocation, or where another begins."""
     start = _driver.reach(ctypes.c_void_p(pointer))
     assert start, "a kernel was given the host's memory"
-    size = min([_driver.bytes_left(ctypes.c_void_p(pointer)), *(other - pointer for other in others if other > pointer)])
+    size = min(
+        [_driver.bytes_left(ctypes.c_void_p(pointer)), *(other - pointer for other in others if other > pointer)]
+    )
     return np.frombuffer((ctypes.c_char * size).from_address(start), f"u{itemsize}", size // itemsize)
 
 
@@ -76,9 +80,4 @@ def copies():
 
 
 ctypes.c_void_p.in_dll(_driver, "run").value = ctypes.cast(_run, ctypes.c_void_p).value
-
-
-def pytest_configure():
-    from relayx import toolchain
-
-    toolchain.compile_cuda = lambda source, architecture: source.encode() + b"\0"
+toolchain.compile_cuda = lambda source, architecture: source.encode() + b"\0"

@@ -38,7 +38,7 @@ def run_on_both(mod, *arrays):
         results = ir.VirtualMachine(tvm.compile(mod, "llvm"), devices)["main"](*tensors)
         return [item.numpy() for item in ([results] if hasattr(results, "numpy") else results)]
     built = ir.build(mod, "llvm")
-    assert built.get_graph_json().count('"__copy"') == copies(mod)
+    assert built.get_graph_json().count('"func_name": "__copy"') == copies(mod)
     machine = tvm.contrib.graph_executor.GraphModule(built["default"](*devices))
     machine.run(**{param.name_hint: tensor for param, tensor in zip(mod["main"].params, tensors, strict=True)})
     return [machine.get_output(i).numpy() for i in range(machine.get_num_outputs())]

@@ -62,7 +62,7 @@ def _toolkit() -> Path | None:
         ctypes.CDLL("libcuda.so.1", ctypes.RTLD_GLOBAL)
     except OSError:
         return None
-    return Path(nvcc).resolve().parent.parent if (nvcc := toolchain.nvcc()) else None
+    return toolchain.cuda_home()
 
 
 @cache

@@ -1,0 +1,84 @@
+"""Compiling for a GPU where there is none."""
+
+import os
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+from ir import RELAY
+
+import relayx
+from benchmarks.gpu_cases import CASES
+from relayx import targets, toolchain
+from relayx.cli import main
+from relayx.runtime import cuda
+
+no_gpu = pytest.mark.skipif(cuda.architecture() is not None, reason="there is a GPU")
+needs_nvcc = pytest.mark.skipif(toolchain.nvcc() is None, reason="nvcc was not found")
+TESTS = Path(__file__).parent
+
+
+@no_gpu
+@needs_nvcc
+@pytest.mark.parametrize(("name", "target"), [("LSTM cell", "nvidia/nvidia-a100"), ("mixed", "cuda -arch=sm_90")])
+def test_a_model_compiles_shows_its_source_and_is_saved_but_does_not_run(name, target, tmp_path):
+    case = CASES[name]()
+    compiled = case.compile(target)
+    compiled.save(tmp_path / "model.rx")
+    with zipfile.ZipFile(tmp_path / "model.rx") as archive:
+        # The first bytes of a fatbin.
+        assert any(b"\x50\xed\x55\xba" in archive.read(member) for member in archive.namelist())
+    loaded = relayx.Model.load(tmp_path / "model.rx")
+    regions = relayx.regions(compiled.module)
+    for region in regions:
+        assert loaded.source(region.name) == compiled.source(region.name)
+        assert ("__global__" in loaded.source(region.name)) == (region.backend != "cpu")
+    assert toolchain.compile_cuda(loaded.source(regions[0].name), "sm_90")
+    for model in (compiled, loaded):
+        with pytest.raises(relayx.Error, match="no CUDA device was found"):
+            model(**case.feed)
+
+
+@no_gpu
+def test_plain_cuda_states_the_architecture_that_it_assumed():
+    with pytest.warns(UserWarning, match="no CUDA device was found, so the code is for sm_80"):
+        assert targets.resolve("cuda").attrs["arch"] == "sm_80"
+
+
+@no_gpu
+@needs_nvcc
+def test_the_command_line(tmp_path, capfd, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("cell.onnx").write_bytes(CASES["LSTM cell"]().source.SerializeToString())
+    assert main(["compile", "cell.onnx", "-t", "cuda", "-o", "cell.rx"]) == 0
+    assert capfd.readouterr().err.count("the code is for sm_80") == 1
+    assert relayx.Model.load("cell.rx").inputs[0].name == "i"
+
+
+@pytest.mark.parametrize(
+    ("target", "message"),
+    [("cuda -arch=ampere", "not a target|no CUDA architecture"), ("nvidia/none", "not a target"), ("opencl", "cuda")],
+)
+def test_a_bad_target(target, message):
+    with pytest.raises(relayx.Error, match=message):
+        targets.resolve(target)
+
+
+@pytest.mark.skipif(not RELAY, reason="Relax has the step")
+def test_relay_names_the_missing_step_if_it_cannot_be_supplied(tmp_path):
+    script = "from benchmarks.gpu_cases import CASES; CASES['LSTM cell']().compile('cuda -arch=sm_80')"
+    env = os.environ | {"CC": "none", "XDG_CACHE_HOME": str(tmp_path)}
+    done = subprocess.run([sys.executable, "-c", script], cwd=TESTS.parent, env=env, capture_output=True, text=True)
+    assert "no target.build.cuda, and relayx could not supply it" in done.stderr.splitlines()[-1]
+
+
+@no_gpu
+@needs_nvcc
+def test_the_gpu_tests_pass_on_a_stand_in_for_the_driver():
+    env = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [TESTS, TESTS.parent]))}
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "driver", "-p", "no:cacheprovider", TESTS / "test_gpu.py"]
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-2000:]
+    assert " passed, 1 skipped" in done.stdout
