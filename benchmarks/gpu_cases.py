@@ -55,8 +55,8 @@ def mixed() -> Case:
 def _with_a_host_op() -> Case:
     g = Graph()
     x = g.op("Relu", g.dense("x", 9, 6))
-    y = g.op("Mul", g.op("CumSum", x, np.int64(1)), x)
-    return Case(*g.model({"x": g.random(5, 9)}, y, g.op("ArgMax", y, axis=1)), ["cuda", "cuda"])
+    sums = g.op("CumSum", x, np.int64(1))
+    return Case(*g.model({"x": g.random(5, 9)}, g.op("Mul", sums, x), sums), ["cuda", "cuda"])
 
 
 CASES: dict[str, Callable[[], Case]] = {

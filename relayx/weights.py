@@ -11,7 +11,7 @@ import numpy as np
 
 from relayx import dialects, pages
 from relayx.dialects import modules
-from relayx.dialects.devices import is_copy
+from relayx.dialects.devices import is_placing
 from relayx.dialects.rewriting import Rewriter
 from relayx.graph.edits import Edits
 from relayx.graph.view import Graph, Node
@@ -42,4 +42,4 @@ def _large_arguments(graph: Graph) -> list[Node]:
     passed = [node for node in constants if any(user.op == "call" for user in node.users)]
     least = _LEAST_BYTES if sum(node.op == "call" for node in graph.nodes) > 1 else 1
     large = [node for node in passed if node.dtype in ("uint8", "float32") and math.prod(node.shape) >= least]
-    return list(dict.fromkeys([*large, *(node for node in constants if any(map(is_copy, node.users)))]))
+    return list(dict.fromkeys([*large, *(node for node in constants if any(map(is_placing, node.users)))]))

@@ -23,6 +23,20 @@ _UNUSED = """cuDeviceGetName cuFuncSetAttribute cuGetErrorString cuTensorMapEnco
     cudaMemcpyPeerAsync cudaStreamBeginCapture cudaStreamCreate cudaStreamCreateWithFlags
     cudaStreamDestroy cudaStreamEndCapture cudaStreamWaitEvent cudaMemcpy cuMemsetD32_v2""".split()
 _BYTES = {"double": 8, "int64_t": 8, "float": 4, "int": 4, "uint": 4, "half": 2, "ushort": 2}
+_FOR_TVMS_SCHEDULES = """
+struct alignas(8) float2 { float x, y; };
+struct alignas(8) int2 { int x, y; };
+struct alignas(16) int4 { int x, y, z, w; };
+#define make_float2(...) float2{__VA_ARGS__}
+#define make_float4(...) float4{__VA_ARGS__}
+#define make_int2(...) int2{__VA_ARGS__}
+#define make_int4(...) int4{__VA_ARGS__}
+#define __activemask() 0xffffffff
+template <class T> T __shfl_down_sync(unsigned mask, T value, int distance, int) {
+  int lane = threadIdx.x % 32;
+  return __shfl_xor_sync(mask, value, lane + distance < 32 ? lane ^ (lane + distance) : 0);
+}
+"""
 
 
 def _load():
@@ -44,7 +58,7 @@ def _load():
 
 _driver = _load()
 _driver.reach.restype, _driver.bytes_left.restype = ctypes.c_void_p, ctypes.c_long
-_library = cache(Library)
+_library = cache(lambda source: Library(_FOR_TVMS_SCHEDULES + source))
 _POINTERS = ctypes.POINTER(ctypes.POINTER(ctypes.c_void_p))
 
 

@@ -91,7 +91,8 @@ def test_tvms_own_build_takes_the_dispatched_module(name):
         built = ir.vm.compile(mod, ["llvm", "cuda"] if name == "mixed" else "cuda")
         results = tvm.runtime.vm.VirtualMachine(built, devices).run(*inputs)
     else:
-        results = ir.VirtualMachine(tvm.compile(mod, "cuda"), devices)["main"](*inputs)
+        with cuda.compiling(cuda.architecture(), {}):  # Or else TVM needs the package cuda-bindings.
+            results = ir.VirtualMachine(tvm.compile(mod, "cuda"), devices)["main"](*inputs)
     results = [results] if hasattr(results, "numpy") else results
     assert_close([item.numpy() for item in results], reference(case.source, case.feed), case.tolerance)
 

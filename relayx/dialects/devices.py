@@ -77,6 +77,11 @@ def is_copy(node: Node) -> bool:
     return node.native_op in ("device_copy", "relax.to_vdevice")
 
 
+def is_placing(node: Node) -> bool:
+    """Relay puts a constant where it is pinned, with no copy."""
+    return is_copy(node) or node.native_op == "on_device"
+
+
 def with_copies(
     builder: Builder, mod: Any, graphs: Mapping[str, Graph], offloaded: Mapping[str, Any], copy: Copy, pin: Pin
 ) -> Any:
@@ -178,13 +183,12 @@ def _only_gathers(node: Node) -> bool:
 
 
 def _reads_on(node: Node) -> Device:
-    """Where a node wants a parameter. Relay's calls take weights with no copy, and are pinned to their device."""
-    node = next((user for user in node.users if user.native_op == "on_device" and node.op == "call"), node)
+    """Where a node wants a parameter."""
     kinds = {code: kind for kind, code in CODES.items()}
     if node.native_op == "relax.to_vdevice":
         place = node.native.expr.attrs.dst_vdevice
         return kinds[place.target.get_target_device_type()], int(place.vdevice_id)
-    if node.native_op in ("device_copy", "on_device"):
+    if is_placing(node):
         place = getattr(node.native.expr.attrs, "dst_virtual_device" if is_copy(node) else "virtual_device")
         return kinds[place.device_type_int], int(place.virtual_device_id)
     return HOST

@@ -29,13 +29,12 @@ from relayx.graph import marks
 from relayx.graph.edits import Edits
 from relayx.graph.view import Graph
 from relayx.runtime import relay_cuda
-from relayx.runtime.base import Device, Executable, Library
+from relayx.runtime.base import HOST, Device, Executable, Library
 from relayx.runtime.relay import Machine
 
 _GENERATOR = "relayx"
 _TIR = "relayx.tir"
 _BUILD = "relayx.build"
-_PLACING = ("device_copy", "on_device")
 
 
 @tvm.register_func(f"relay.ext.{_GENERATOR}", override=True)
@@ -87,13 +86,15 @@ def _placed(mod: Any, offloaded: Mapping[str, Any], plan: devices.Plan) -> Any:
         own = {node: builder.constant(node.value) for node in graphs[name].nodes if node.is_constant}
         functions[name] = Rewriter(builder, Edits(replaced=own)).function(mod[name], graphs[name])
 
-    def copy(value: Any, source: Device, destination: Device) -> Any:
-        if isinstance(value, relay.Constant):
-            return relay.Constant(value.data)
-        return relay.op.device_copy(value, tvm.device(*source), tvm.device(*destination))
+    def pin(value: Any, device: Device) -> Any:
+        return relay.annotation.on_device(value, tvm.device(*device))
 
-    def pin(call: Any, device: Device) -> Any:
-        return relay.annotation.on_device(call, tvm.device(*device))
+    def copy(value: Any, source: Device, destination: Device) -> Any:
+        """An external function says nothing of where its arguments are, so each is pinned."""
+        if isinstance(value, relay.Constant):
+            return pin(relay.Constant(value.data), destination)
+        copied = relay.op.device_copy(value, tvm.device(*source), tvm.device(*destination))
+        return copied if destination == HOST else pin(copied, destination)
 
     return devices.with_copies(builder, modules.updated(mod, functions), graphs, offloaded, copy, pin)
 
@@ -182,7 +183,7 @@ def export(mod: Any, cpu: Any, linked: Executable) -> Library:
 
 def _build(mod: Any, cpu: Any) -> Any:
     plan, nodes = devices.Plan.of(mod), read(mod["main"]).nodes
-    if not (mod["main"].params and any(node.is_op and node.native_op not in _PLACING for node in nodes)):
+    if not (mod["main"].params and any(node.is_op and not devices.is_placing(node) for node in nodes)):
         # With no op of its own to compile, the virtual machine's compiler prints a notice. Give it one.
         main, probe = mod["main"], relay.var("probe", shape=())
         mod = modules.updated(mod, {"main": relay.Function([*main.params, probe], relay.Tuple([main.body, -probe]))})
