@@ -1,0 +1,1 @@
+"""See what the compiler did to a model, and check it."""

@@ -1,0 +1,50 @@
+"""Graphviz's `dot`, from pygraphviz's wheel.
+
+It runs in a process of its own: it is not thread-safe, cannot be interrupted, and writes to the terminal.
+"""
+
+import json
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache
+
+from relayx.errors import Error
+
+_SERVER = """
+import json, sys
+sys.path[:] = json.loads(sys.argv[1])
+import pygraphviz
+for line in sys.stdin:
+    text, form = json.loads(line)
+    print(json.dumps(pygraphviz.AGraph(string=text).draw(format=form, prog="dot").decode()), flush=True)
+"""
+
+#: From a graph in DOT, and the name of an output format, to that output.
+Dot = Callable[[str, str], str]
+
+
+@contextmanager
+def started() -> Iterator[Dot]:
+    command = [sys.executable, "-I", "-c", _SERVER, json.dumps([str(entry) for entry in sys.path])]
+    process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL)
+
+    def run(text: str, form: str) -> str:
+        assert process.stdin and process.stdout
+        try:
+            process.stdin.write(json.dumps([text, form]).encode() + b"\n")
+            process.stdin.flush()
+            return json.loads(process.stdout.readline())
+        except (OSError, ValueError):
+            raise Error(
+                f"Graphviz could not lay the graph out (exit status {process.wait()}); "
+                "check that pygraphviz 2.0 or later is installed, or save the view as .dot"
+            ) from None
+
+    try:
+        yield cache(run)
+    finally:
+        process.kill()
+        with suppress(OSError):
+            process.communicate()
