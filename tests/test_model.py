@@ -144,6 +144,40 @@ def test_a_loaded_model_can_be_saved_again(saved, tmp_path):
     assert_close(relayx.Model.load(tmp_path / "again")(X, B), EXPECTED, 1e-4)
 
 
+def copy_with(edit, source, destination):
+    with zipfile.ZipFile(source) as old, zipfile.ZipFile(destination, "w") as new:
+        for name in old.namelist():
+            data = old.read(name)
+            new.writestr(name, json.dumps(edit(json.loads(data))) if name == "relayx.json" else data)
+
+
+def test_version_1_opens(saved, tmp_path):
+    fields = "generation tvm_version architecture cpu_features inputs outputs shortcut weights".split()
+    copy_with(lambda manifest: {"format_version": 1} | {key: manifest[key] for key in fields}, saved, tmp_path / "old")
+    assert_close(relayx.Model.load(tmp_path / "old")(X, B), EXPECTED, 1e-4)
+
+
+@pytest.mark.skipif(RELAY, reason="TVM 0.19 is imported whole")
+def test_a_saved_model_runs_without_tvms_compiler(tmp_path):
+    g = Onnx()
+    relayx.compile(g.model(g.Relu(g.input(2)))).save(tmp_path / "model")
+    script = "import sys, relayx; print(relayx.Model.load(sys.argv[1])([-1.0, 2.0]), 'tvm' in sys.modules)"
+    assert python(script + "; relayx.transform.Simplify()", tmp_path / "model") == "[0. 2.] False"
+
+
+def test_a_back_ends_runtime_is_called_before_its_code_is_built_or_loaded(tmp_path):
+    g, calls = Onnx(), []
+    codegen = relayx.cpu_backend().codegen
+    backend = relayx.Backend("with_runtime", ops=["nn.relu"], codegen=codegen, runtime=lambda: calls.append(1))
+    relayx.compile(g.model(g.Relu(g.input(2))), backends=[backend]).save(tmp_path / "model")
+    assert len(calls) == 1
+    assert relayx.Model.load(tmp_path / "model")([-1.0, 2.0]).tolist() == [0, 2]
+    assert len(calls) == 2
+    copy_with(lambda manifest: manifest | {"runtimes": ["absent"]}, tmp_path / "model", tmp_path / "other")
+    with pytest.raises(relayx.Error, match="no back end named 'absent'"):
+        relayx.Model.load(tmp_path / "other")
+
+
 def test_the_format_is_version_2(saved):
     with zipfile.ZipFile(saved) as archive:
         assert archive.namelist() == ["relayx.json", "sources.json", "model.so", "weights/0"]
@@ -163,10 +197,7 @@ def test_the_format_is_version_2(saved):
     ],
 )
 def test_a_model_from_elsewhere_is_refused(saved, tmp_path, change, message):
-    with zipfile.ZipFile(saved) as old, zipfile.ZipFile(tmp_path / "other", "w") as new:
-        for name in old.namelist():
-            data = old.read(name)
-            new.writestr(name, json.dumps(json.loads(data) | change) if name == "relayx.json" else data)
+    copy_with(lambda manifest: manifest | change, saved, tmp_path / "other")
     with pytest.raises(relayx.Error, match=message):
         relayx.Model.load(tmp_path / "other")
 

@@ -12,7 +12,7 @@ from typing import Any
 import tvm
 from tvm import relax
 
-from relayx import toolchain
+from relayx import compat, toolchain
 from relayx.dialects import devices, modules
 from relayx.dialects import kernels as code
 from relayx.dialects.attributes import of_function
@@ -79,7 +79,7 @@ def _launcher(function: Any, kernel: Kernel) -> Any:
 
 def link(mod: Any, cpu: Any) -> Machine:
     plan = devices.Plan.of(mod)
-    with cuda.compiling(plan.gpu, {}):
+    with compat.pass_context(opt_level=2), cuda.compiling(plan.gpu, {}):
         return Machine(tvm.compile(mod, cpu).mod, plan.devices)
 
 
