@@ -34,7 +34,7 @@ class Row:
 
     model: str
     results: dict[str, Result]
-    #: What `build` says of the measured placement.
+    #: What `build` says of the measured placement, and as "twin" the build that has the same regions, if any.
     search: dict[str, Any]
 
     @property
@@ -50,7 +50,7 @@ class Row:
 
 
 def build(folder: str, file: str, options: dict[str, Any]) -> dict[str, Any]:
-    """Compile and save. Returns the seconds that placement took, and how many ops each back end got."""
+    """Compile and save. Returns the seconds spent, and the back end and the ops of each region."""
     sys.modules["torch"] = None  # TVM imports it wherever it is installed.
     import tvm
 
@@ -70,8 +70,8 @@ def build(folder: str, file: str, options: dict[str, Any]) -> dict[str, Any]:
         model = relayx.compile(Path(folder, "model.onnx"), **options)
     seconds = time.perf_counter() - start
     model.save(Path(folder, file))
-    ops = Counter(region.backend for region in relayx.regions(model.module) for _ in region.ops)
-    return {"search": clock[-1] - clock[0], "compile": seconds, "ops": dict(ops)}
+    regions = [(region.backend, region.ops) for region in relayx.regions(model.module)]
+    return {"search": clock[-1] - clock[0], "compile": seconds, "regions": regions}
 
 
 def _apart(python: str, function: str, *arguments: Any, env: dict[str, str] | None = None) -> Any:
@@ -110,9 +110,12 @@ def measure(name: str, pythons: Sequence[str], threads: int, rounds: int, has_bf
             return _apart(pythons[number], "build", *arguments, env=env)
 
         with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(lambda key: compiled(*key), [key for key in files if key[1] != "measured"]))
+            plain = {key: pool.submit(compiled, *key) for key in files if key[1] != "measured"}
+        regions = {key: done.result()["regions"] for key, done in plain.items()}
         # A search times things, so it has the machine to itself.
         searches = [compiled(number, "measured") for number in range(len(pythons))]
+        for number, search in enumerate(searches):
+            search["twin"] = next((kind for kind in BOTH if regions[number, kind] == search["regions"]), None)
         entrants = [Entrant("openvino", Path(folder), threads=threads, options=options) for options in peers.values()]
         entrants += [
             Entrant("saved", Path(folder), pythons[number], threads, {"file": file})
@@ -127,7 +130,9 @@ def float32_line(row: Row) -> str:
     peer, dnnl, measured = (row.results[name] for name in ("OpenVINO", "dnnl", "measured"))
     times = " | ".join(f"{row.results[name].milliseconds:.1f}" for name in ("OpenVINO", *FLOAT32))
     speeds = f"{dnnl.speed_over(peer):.2f} | {measured.speed_over(row.fastest('cpu', 'dnnl')):.2f}"
-    ops = ", ".join(f"{count} {backend}" for backend, count in sorted(row.search["ops"].items()))
+    counts = Counter(backend for backend, ops in row.search["regions"] for _ in ops)
+    ops = ", ".join(f"{count} {backend}" for backend, count in sorted(counts.items()))
+    ops += f" (as {row.search['twin']})" if row.search["twin"] else ""
     error = max(row.results[name].error_from(peer) for name in FLOAT32)
     costs = f"{row.search['search']:.0f} | {row.search['compile']:.0f} | {error:.0e}"
     return f"| {row.title} | {times} | {speeds} | {ops} | {costs} |"
@@ -177,6 +182,8 @@ def main() -> None:
             f"\n{generation}: dnnl has {mean:.2f} of OpenVINO's speed (geometric mean); measured placement has "
             f"at least {worst:.2f} of the best back end's, and took at most {longest:.0f} s"
         )
+    if any(row.search["twin"] for row in rows):
+        print("\nWhere measured placement has the regions of another build, their ratio is this machine's noise.")
     if lack:
         print(f"\nbfloat16 is not measured: {lack}")
     elif rounded := [row for row in rows if row.model in ROUNDED_MODELS]:
