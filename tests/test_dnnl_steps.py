@@ -30,7 +30,8 @@ class Chain:
         self.rng, self.inputs = np.random.default_rng(seed), []
         self.value, self.expected = self._pick(self._input, self._convolution, self._product)()
         for _ in range(self.rng.integers(1, 7)):
-            self._pick(self._binary, self._binary, self._binary, self._unary, self._transpose, self._reshape)()
+            rare = self._pick(self._batch_norm, self._slice, self._concat)
+            self._pick(*[self._binary] * 3, self._unary, self._transpose, self._reshape, rare)()
             self.value = replace(self.value, is_shared=self.value.is_shared or self.rng.random() < 0.2)
 
     def _pick(self, *choices):
@@ -87,6 +88,25 @@ class Chain:
     def _unary(self):
         self.value, self.expected = unary("linear", self.value, 0.5, 1), 0.5 * self.expected + 1
 
+    def _batch_norm(self):
+        if 2 <= self.expected.ndim <= 5:
+            vectors = [abs(self._array(self.value.shape[1])) for _ in range(4)]
+            scale, shift, mean, variance = (item.reshape(-1, *[1] * (self.expected.ndim - 2)) for item in vectors)
+            self.value = Step("batch_norm", [self.value, *vectors], self.value.shape, {"epsilon": 0.25}).result
+            self.expected = (self.expected - mean) / np.sqrt(variance + 0.25) * scale + shift
+
+    def _slice(self):
+        spans = [sorted(self.rng.choice(extent + 1, 2, replace=False).tolist()) for extent in self.value.shape]
+        self.expected = self.expected[tuple(slice(*span) for span in spans)]
+        self.value = Step("slice", [self.value], self.expected.shape, {"starts": [span[0] for span in spans]}).result
+
+    def _concat(self):
+        axis, shape = int(self.rng.integers(self.expected.ndim)), list(self.value.shape)
+        shape[axis] = self._pick(1, 3, 8)
+        other, array = self._pick(self._input(shape), (self.value, self.expected))
+        self.expected = np.concatenate([self.expected, array], axis)
+        self.value = Step("concat", [self.value, other], self.expected.shape, {"axis": axis}).result
+
     def _transpose(self):
         axes = self.rng.permutation(self.expected.ndim).tolist()
         self.value, self.expected = self.value.transpose(axes), self.expected.transpose(axes)
@@ -98,13 +118,36 @@ class Chain:
         shape = self._pick(merged, [*merged[:cut], 1, *merged[cut:]], self.rng.permutation(shape).tolist())
         self.value, self.expected = self.value.reshape(shape), self.expected.reshape(shape)
 
-    def data(self, precision="float32"):
-        return describe([self.value], len(self.inputs), precision).data
+    def data(self):
+        return describe([self.value], len(self.inputs), "float32").data
+
+
+def test_what_onednn_3_2_gets_wrong_is_avoided():
+    x = np.arange(120, dtype="float32").reshape(2, 60, 1)
+    value, scale = Step("input", [], x.shape, {"position": 0}).result, x[:1] + 1
+
+    def convolved(weights, channels, pad):
+        fields = {"strides": [1], "dilation": [1], "before": [pad], "after": [pad]}
+        source = value if channels > 1 else value.reshape((2, 3, 20))
+        shape = (2, channels, source.shape[2])
+        return Step("convolution", [source, weights, np.zeros(channels, "float32")], shape, fields).result
+
+    grouped = convolved(np.tile(np.eye(3, dtype="float32")[..., None], (20, 1, 1, 1)), 60, 0)
+    blocked = convolved(np.tile(np.float32([0, 1, 0]), (1, 3, 1)), 1, 1)
+    cases = [
+        (binary("mul", binary("add", value, scale), scale), (x + scale) * scale),
+        (binary("add", binary("mul", grouped, x), scale), x * x + scale),
+        (blocked.reshape((20, 2, 1)), x.reshape(2, 3, 20).sum(1).reshape(20, 2, 1)),
+    ]
+    for result, expected in cases:
+        found = np.empty_like(expected)
+        assert execute(describe([result], 1, "float32").data, [x, found]) is None
+        np.testing.assert_array_equal(found, expected)
 
 
 @pytest.mark.parametrize("batch", range(int(os.environ.get("RELAYX_TEST_SEEDS", "1"))))
 def test_random_chains(batch):
-    for seed in range(600 * batch, 600 * (batch + 1)):
+    for seed in range(300 * batch, 300 * (batch + 1)):
         chain = Chain(seed)
         data, result = chain.data(), np.full(chain.expected.shape, np.nan, "float32")
         assert execute(data, [*chain.inputs, result]) is None

@@ -45,18 +45,10 @@ def write_entry(region: Subgraph, description: Description) -> Any:
 
     setup = [_store(status, _int(0)), _store(done, _int(0)), _store(threads, count)]
     setup += [tir.Evaluate(_call("bind", _start(table), i, item.data)) for i, item in enumerate(inputs + outputs)]
-    body = compat.sequence([*setup, body, tir.IfThenElse(_load(status) != 0, _fail(_start(message)), None)])
+    body = compat.sequence([*setup, body, tir.IfThenElse(_load(status) != 0, compat.fail(_start(message)), None)])
     for buffer in (table, message, status, done, threads):
         body = compat.allocate(buffer, body, on_stack=True)
     return tir.PrimFunc([*inputs, data, *outputs], body)
-
-
-def _fail(message: Any) -> Any:
-    if compat.HAS_RELAY:
-        record = tir.call_extern("int32", "TVMAPISetLastError", message)
-    else:
-        record = tir.call_extern("int32", "TVMFFIErrorSetRaisedFromCStr", "RuntimeError", message)
-    return tir.SeqStmt([tir.Evaluate(record), tir.Evaluate(tir.tvm_throw_last_error())])
 
 
 def _stretches(region: Subgraph, description: Description) -> list[tuple[list[Any], int, int]]:

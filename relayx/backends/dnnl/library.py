@@ -49,11 +49,16 @@ def load() -> ctypes.CDLL:
     return library
 
 
-def build(onednn: str | None = None) -> Path:
-    """Build against the oneDNN under this prefix, or else pip's or the system's. Returns the library's folder."""
+def find_cmake() -> str:
     cmake = shutil.which("cmake", path=sysconfig.get_path("scripts")) or shutil.which("cmake")
     if cmake is None:
         raise Error("building the dnnl back end needs CMake; run `pip install 'relayx[dnnl]'`")
+    return cmake
+
+
+def build(onednn: str | None = None) -> Path:
+    """Build against the oneDNN under this prefix, or else pip's or the system's. Returns the library's folder."""
+    cmake = find_cmake()
     option = f"-DCMAKE_PREFIX_PATH={sys.prefix};{site.getuserbase()}"
     if onednn is not None:
         if not os.path.exists(Path(onednn, "include/oneapi/dnnl/dnnl.hpp")):

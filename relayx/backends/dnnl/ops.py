@@ -133,14 +133,14 @@ def _layer_norm(node: Node, x: Operand, gamma: Operand, beta: Operand) -> Operan
 
 
 def _batch_norm(node: Node, x: Operand, *statistics: Operand) -> list[Operand]:
-    attrs = node.attrs
-    if attrs["training"] or not all(isinstance(item, np.ndarray) for item in statistics):
-        raise Unsupported("its statistics are not constant")
-    gamma, beta, mean, variance = (np.asarray(_along(item, attrs["axis"], x)) for item in statistics)
-    with np.errstate(all="ignore"):
-        scale = (gamma if attrs["scale"] else 1) / np.sqrt(variance.astype(np.float64) + attrs["epsilon"])
-    result = binary("mul", binary("sub", x, mean), scale.astype(np.float32))
-    return [binary("add", result, beta) if attrs["center"] else result, *statistics[2:]]
+    attrs, rank = node.attrs, len(x.shape)
+    channel = attrs["axis"] % rank
+    if attrs["training"] or not (attrs["scale"] and attrs["center"] and 2 <= rank <= 5 and channel):
+        raise Unsupported("it is in training mode, or lacks a scale, a shift or a batch axis")
+    order = [0, channel, *(axis for axis in range(1, rank) if axis != channel)]
+    x = x.transpose(order)
+    step = Step("batch_norm", [x, *statistics], x.shape, {"epsilon": float(attrs["epsilon"])})
+    return [step.result.transpose(inverse(order)), *statistics[2:]]
 
 
 def _reduce(node: Node, x: Operand) -> Operand:

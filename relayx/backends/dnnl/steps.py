@@ -139,8 +139,9 @@ def _join(op: str, x: Value, y: Operand) -> bool:
         step.inputs[step.spare[op]] = operand.reshape((size,))
         step.spare = {later: position for later, position in step.spare.items() if position > step.spare[op]}
         return True
-    channel = -1 if step.op == "matmul" else min(1, len(step.shape) - 1)
-    if not _is_open(x) or size not in (operand.shape[channel], math.prod(step.shape)):
+    # oneDNN 3.2 accepts more, but gets a follower that is broadcast by channel wrong if the image has one pixel.
+    is_mask = step.op == "matmul" and size == operand.shape[-1]
+    if not (step.op in PRODUCTS and _is_open(x) and (is_mask or operand.shape == step.shape)):
         return False
     step.spare.clear()
     step.followers.append(Step(op, [operand], step.shape))

@@ -36,6 +36,7 @@ void Builder::add_step() {
       {"pooling", &Builder::add_pooling},
       {"softmax", &Builder::add_softmax},
       {"layer_norm", &Builder::add_layer_norm},
+      {"batch_norm", &Builder::add_batch_norm},
       {"reduction", &Builder::add_reduction},
       {"concat", &Builder::add_concat},
   };
@@ -57,10 +58,13 @@ void Builder::add_constant() {
   results_.push_back(allocate(layout, Home::kRegion, start));
 }
 
+// oneDNN also reshapes blocked layouts, but version 3.2 can then put the block on the wrong axis.
 void Builder::add_reshape() {
   const Tensor source = input(0);
-  const Layout viewed = source.layout.reshape(shape(), /*allow_empty=*/true);
-  if (viewed) return results_.push_back({viewed, source.buffer});
+  if (!source.layout.get_inner_nblks()) {
+    const Layout viewed = source.layout.reshape(shape(), /*allow_empty=*/true);
+    if (viewed) return results_.push_back({viewed, source.buffer});
+  }
   const Tensor copied = conform(source, plain(source.layout.get_dims()));
   results_.push_back({copied.layout.reshape(shape()), copied.buffer});
 }

@@ -50,6 +50,7 @@ class Builder {
   void add_pooling();
   void add_softmax();
   void add_layer_norm();
+  void add_batch_norm();
   void add_reduction();
   void add_concat();
   void add_elementwise();

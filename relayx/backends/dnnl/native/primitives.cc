@@ -60,8 +60,8 @@ Layout operand_layout(const Tensor& operand, const Layout& result) {
   return shape == result.get_dims() ? result : plain(shape);
 }
 
-// The same layout if it is channels-last or blocked by channels, and else row-major. On any other, such as a transpose
-// leaves, oneDNN 3.2's kernels accept a broadcast and then get it wrong.
+// The same layout if it is channels-last or blocked by channels, and else row-major. For what else a transpose may
+// leave, oneDNN mostly has only reference code.
 Layout usual(const Layout& layout) {
   using Tag = dnnl::memory::format_tag;
   static constexpr Tag kTags[][3] = {{Tag::acb, Tag::aBc8b, Tag::aBc16b},
@@ -160,6 +160,17 @@ void Builder::add_layer_norm() {
                                                              flags, attributes, kAllowEmpty);
   };
   add_primitive(describe, plain(shape()), {DNNL_ARG_SRC, DNNL_ARG_SCALE, DNNL_ARG_SHIFT});
+}
+
+void Builder::add_batch_norm() {
+  using Flags = dnnl::normalization_flags;
+  const auto describe = [&](const Layout& result, const Attributes& attributes) {
+    return dnnl::batch_normalization_forward::primitive_desc(
+        cpu(), kInference, result, result, step().real("epsilon"),
+        Flags::use_scale | Flags::use_shift | Flags::use_global_stats, attributes, kAllowEmpty);
+  };
+  add_primitive(describe, usual(input(0).layout),
+                {DNNL_ARG_SRC, DNNL_ARG_SCALE, DNNL_ARG_SHIFT, DNNL_ARG_MEAN, DNNL_ARG_VARIANCE});
 }
 
 void Builder::add_reduction() {
