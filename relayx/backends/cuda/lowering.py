@@ -1,26 +1,20 @@
-"""Lower a region to the CPU back end's primitives, and adapt them to float16 and to many threads.
-
-To the primitives float16 is only a way to store float32. A tensor is stored so if it is the result of a float16
-op, or a copy of one. What an op needs on the way, such as the sum behind a mean, stays float32.
-"""
+"""Lower a region to the CPU back end's primitives, and adapt them to a GPU."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
 
 from relayx.backends.contract import Check, Subgraph
 from relayx.backends.cpu.lowering import input_views, lower_nodes, stored
 from relayx.backends.cpu.ops import OPS
 from relayx.backends.cpu.ops.table import Op
-from relayx.backends.cpu.tensors import Assemble, Gather, Map, Reduce, identity, needed
-from relayx.backends.cpu.views import Constant, Tensor, leaves
-from relayx.backends.cuda.emitter import computed_as, from_half, to_half
+from relayx.backends.cpu.tensors import Reduce, needed
+from relayx.backends.cpu.views import Tensor
+from relayx.backends.cuda.emitter import computed_as
+from relayx.backends.cuda.halves import Halves
 from relayx.graph.forms import Match
-from relayx.graph.view import Node
-from relayx.graph.vocabulary import HEAVY
 
 #: A reduction with no more results and no fewer terms than these would leave most of the GPU idle.
 _STARVED_ALONG = 64, 1 << 16
@@ -29,8 +23,6 @@ _MOST_PARTS = 256
 
 
 def _check(op: Op, match: Match) -> str | None:
-    if match.root.op in HEAVY and len({item.dtype for item in match.root.inputs}) > 1:
-        return "its operands differ in dtype"
     return replace(op, dtypes=(*op.dtypes, "float16") if "float32" in op.dtypes else op.dtypes).check(match)
 
 
@@ -39,34 +31,18 @@ CHECKS: dict[str, Check] = {name: partial(_check, op) for name, op in OPS.items(
 
 def lower(region: Subgraph) -> list[Tensor]:
     """A tensor for each output of the region, contiguous and distinct from all the others."""
-    values = input_views(region)
+    values, halves = input_views(region), Halves()
+    for node, value in values.items():
+        halves.note(node, value)
     for node in region.nodes:
         nearby = {operand: values[operand] for operand in node.inputs}
         lower_nodes([node], nearby)
         values[node] = nearby[node]
-        if node.is_op and any(kind.dtype == "float16" for item in (node, *node.inputs) for kind in item.type.tensors()):
-            _choose_storage(node, values[node])
-    results = stored(region.outputs, values)
+        halves.note(node, values[node])
+    kinds = [kind for node in region.outputs for kind in node.type.tensors()]
+    results = halves.settle(stored(region.outputs, values), kinds)
     _split_reductions(results)
     return results
-
-
-def _choose_storage(node: Node, value: Any) -> None:
-    """Give each tensor that `node` was lowered to the dtype that it is stored in."""
-    dtypes = {view.base: kind.dtype for view, kind in zip(leaves(value), node.type.tensors(), strict=True)}
-    own: set[Tensor] = set()
-    stack = list(dtypes)
-    while stack:
-        if (tensor := stack.pop()) not in own and node in tensor.nodes and not isinstance(tensor, Constant):
-            own.add(tensor)
-            stack += [view.base for view in tensor.operands]
-    for tensor in sorted(own, key=lambda tensor: tensor.order):
-        if tensor in dtypes:
-            tensor.dtype = dtypes[tensor] or ""
-        elif not (isinstance(tensor, Assemble | Gather) or (isinstance(tensor, Map) and tensor.function is identity)):
-            tensor.dtype = computed_as(tensor.dtype)
-        if isinstance(tensor, Map) and (node.op, node.dtype) == ("cast", "float16"):
-            tensor.function = lambda _, x: from_half(to_half(x.astype("float32")))
 
 
 def _split_reductions(results: Sequence[Tensor]) -> None:
