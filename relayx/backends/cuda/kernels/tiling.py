@@ -2,7 +2,7 @@
 
 A block is four warps. Large tiles read the least; small ones make enough blocks for a batch of one, and their
 warps then share the depth instead of the tile. If that still leaves multiprocessors idle, several blocks share the
-depth too, and a second launch adds their sums. The rates below are rounded from NVIDIA's specifications.
+depth too, and a second launch adds their sums. The rates below are estimates, not measurements.
 """
 
 from __future__ import annotations
@@ -30,6 +30,8 @@ TILES = (
 )
 _MOST_STAGES = 4
 _MOST_SPLITS = 32
+#: For each multiprocessor. The depth is not split any further, which also bounds the memory for partial sums.
+_ENOUGH_BLOCKS = 3
 #: For a multiprocessor in a cycle: words from the second cache, and words of depth multiplied by tensor cores.
 _WORDS, _TENSOR_WORDS = 8, 512
 #: Cycles for a stage's barrier and addresses, and for a launch.
@@ -72,7 +74,9 @@ class Tiling:
         options = []
         for tile in TILES:
             total = ceil_div(words, tile[-1])
-            for steps in dict.fromkeys(ceil_div(total, splits) for splits in range(1, _MOST_SPLITS + 1)):
+            blocks = batch * ceil_div(rows, tile[0]) * ceil_div(columns, tile[1])
+            most = min(_MOST_SPLITS, ceil_div(_ENOUGH_BLOCKS * gpu.processors, blocks))
+            for steps in dict.fromkeys(ceil_div(total, splits) for splits in range(1, most + 1)):
                 options.append(Tiling(*tile, ceil_div(total, steps), steps))
         return min(options, key=lambda tiling: tiling._cycles(gpu, batch, rows, columns, tensor_cores))
 
@@ -82,7 +86,9 @@ class Tiling:
         # Each warp reads its lines from shared memory: once by fragments, and about twice over otherwise.
         reading = area * (1 / self.warp_height + 1 / self.warp_width) / (WARP if tensor_cores else WARP / 2)
         loading = (self.height + self.width) / _WORDS
-        block = self.steps * (self.words * max(multiplying, reading, loading) + _STAGE) + area / _WORDS
+        # The three overlap, but not entirely.
+        word = 0.7 * max(multiplying, reading, loading) + 0.3 * (multiplying + reading + loading)
+        block = self.steps * (self.words * word + _STAGE) + self.warps[0] * area / _WORDS
         # A block that has a multiprocessor to itself cannot hide all its waiting.
         turns = ceil_div(math.prod(self.grid(batch, rows, columns)), gpu.processors) + 0.3
         adding = _LAUNCH + self.splits * batch * rows * columns / (_WORDS * gpu.processors)
