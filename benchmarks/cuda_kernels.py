@@ -65,10 +65,10 @@ def main() -> None:
         + "|"
     )
     for name in arguments.models:
-        model, feed = (MODELS | networks.NETWORKS)[name]()
+        mod = relayx.transform.Simplify()(relayx.load(*(MODELS | networks.NETWORKS)[name]()))
         for architecture in arguments.architectures:
             target = {"kind": "cuda", "arch": architecture}
-            compiled = relayx.compile(model, feed, target=target, backends=["cuda"], precision=arguments.precision)
+            compiled = relayx.compile(mod, target=target, backends=["cuda"], precision=arguments.precision)
             regions, refusals = relayx.regions(compiled.module), relayx.refusals(compiled.module)
             if len(regions) != 1 or refusals:
                 sys.exit(f"{name} is {len(regions)} regions, and leaves {len(refusals)} ops on the host")

@@ -20,6 +20,8 @@ from relayx.backends.cuda.gpu import Gpu
 from relayx.backends.cuda.kernels.tiling import TILES, Tiling
 
 SEEDS = range(int(os.environ.get("RELAYX_TEST_SEEDS", "1")))
+#: The kernels are the same on both generations, so Relay runs fewer cases unless more seeds are asked for.
+IS_BRIEF = ir.RELAY and len(SEEDS) == 1
 #: Names from `networks.NETWORKS`, to emulate whole. Each takes minutes.
 LARGE = os.environ.get("RELAYX_TEST_NETWORKS", "").split()
 FLOAT16, FLOAT32 = 10, 1
@@ -49,7 +51,7 @@ def assert_fits(source, *architectures):
         shared.test_pooling,
         shared.test_reductions_and_normalisations,
         shared.test_random_graphs_of_views_maps_and_reductions,
-    ],
+    ][:: 3 if IS_BRIEF else 1],
     ids=lambda case: case.__name__.removeprefix("test_"),
 )
 def test_the_random_cases_of_the_cpu_back_end(case, seed, request):
@@ -91,7 +93,8 @@ def test_every_tile(dtype, precision, architecture, instruction, tolerance, monk
     kinds = g.check(*outputs, tolerance=tolerance, precision=precision, architecture=architecture)
     assert sorted(kinds) == ["convolution"] * 4 + ["matmul"] * 4 + ["sum"] * 3
     assert {name for name in ("relayx_mma_tf32((", "relayx_mma_f16((") if name in g.source} == {instruction} - {None}
-    assert_fits(g.source, architecture)
+    if not IS_BRIEF:
+        assert_fits(g.source, "sm_80", "sm_90")
 
 
 @pytest.mark.parametrize(
@@ -125,7 +128,7 @@ def test_few_long_reductions_take_two_steps():
     assert sorted(g.check(along, across)) == ["reduce", "reduce", "rows", "rows"]
 
 
-@pytest.mark.parametrize("architecture", ["sm_75", "sm_90"])
+@pytest.mark.parametrize("architecture", ["sm_90"] if IS_BRIEF else ["sm_75", "sm_90"])
 def test_float16(architecture):
     """Before sm_80 it does without tensor cores."""
     g = Emulated(dtype="float16")

@@ -40,7 +40,8 @@ using ushort = unsigned short;
 struct alignas(16) float4 { float x, y, z, w; };
 
 extern "C" {
-float fabsf(float), sqrtf(float), floorf(float), ceilf(float), logf(float), sinf(float), cosf(float), powf(float, float);
+float fabsf(float), sqrtf(float), floorf(float), ceilf(float), logf(float), sinf(float), cosf(float);
+float powf(float, float);
 double fabs(double), sqrt(double), floor(double), ceil(double), log(double), sin(double), cos(double);
 }
 template <class T> T min(T a, T b) { return a < b ? a : b; }

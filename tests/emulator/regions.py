@@ -19,10 +19,10 @@ from relayx.passes.generation import generate
 def _source_only():
     if not compat.HAS_RELAY:
         return nullcontext()
-    from relayx.dialects.relay import cuda
+    from relayx.runtime import relay_cuda
 
-    cuda.is_supplied()
-    return cuda.source_only()
+    relay_cuda.supply()
+    return relay_cuda.drafting()
 
 
 def _statements(statement):

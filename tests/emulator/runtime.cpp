@@ -160,8 +160,10 @@ void multiply(float* c, const unsigned* a, unsigned b0, unsigned b1, bool is_hal
     for (int word = 0; word < 8; ++word) {
       unsigned x = offers[4 * g + word % 4][i / 2 + word / 4 * 2];
       unsigned y = offers[4 * (2 * t + i % 2) + word % 4][4 + word / 4];
-      c[i] += is_half ? relayx_from_half(x) * relayx_from_half(y) + relayx_from_half(x >> 16) * relayx_from_half(y >> 16)
-                      : __uint_as_float(x & ~0x1fff) * __uint_as_float(y & ~0x1fff);
+      if (is_half)
+        c[i] += relayx_from_half(x) * relayx_from_half(y) + relayx_from_half(x >> 16) * relayx_from_half(y >> 16);
+      else
+        c[i] += __uint_as_float(x & ~0x1fff) * __uint_as_float(y & ~0x1fff);
     }
 }
 }  // namespace
