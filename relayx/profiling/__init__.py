@@ -48,10 +48,10 @@ def profile(
         sized = _sized(module, arrays)
         alone = pieces.timed(sized, {mark.region.name for mark in stamped.marks.values()}, backends, build)
     total, records = _measure(run, lambda: stamped.clock.record(lambda: stamped.model(*arrays)))
-    scale = total / statistics.fmean(record[:, 2].sum() for record in records)
-    numbers, lengths = np.concatenate(records)[:, [0, 2]].T
-    seconds = np.bincount(numbers.astype(int), lengths, len(stamped.marks) + 1) * scale / len(records)
-    typical = records[len(records) // 2]
+    sums = [np.bincount(record[:, 0].astype(int), record[:, 2], len(stamped.marks) + 1) for record in records]
+    seconds = np.median(sums, axis=0)
+    seconds *= total / seconds.sum()
+    typical = sorted(records, key=lambda record: record[:, 2].sum())[len(records) // 2]
     generated = _generated(stamped.marks, sized, seconds, Counter(typical[:, 0].astype(int).tolist()))
     estimated = _estimated(alone, float(seconds[HOST]), pieces.copying(arrays, results))
 
@@ -77,7 +77,7 @@ def _sized(module: Any, arrays: Sequence[np.ndarray]) -> Any:
 
 
 def _measure(run: Callable[[], Any], record: Callable[[], np.ndarray]) -> tuple[float, list[np.ndarray]]:
-    """The median time of `run`, and the middle half of the records. They take turns, so both meet the same noise."""
+    """The median time of `run`, and the records. They take turns, so both meet the same noise."""
 
     def repeat(task: Callable[[], Any]) -> list[Any]:
         task()  # Each build has weights of its own to bring into the cache.
@@ -90,9 +90,7 @@ def _measure(run: Callable[[], Any], record: Callable[[], np.ndarray]) -> tuple[
     for _ in range(_ROUNDS):
         times += repeat(lambda: timeit.timeit(run, number=1))
         records += repeat(record)
-    records.sort(key=lambda spans: spans[:, 2].sum())
-    quarter = len(records) // 4
-    return statistics.median(times), records[quarter : len(records) - quarter]
+    return statistics.median(times), records
 
 
 def _kernel(name: str, calls: Sequence[Node], seconds: float, work: int, is_estimate: bool = False) -> Kernel:

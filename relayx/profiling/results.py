@@ -9,6 +9,8 @@ from typing import Any
 from relayx import files
 
 _ROWS, _REGION_ROWS = 24, 8
+#: Of a column of names.
+_WIDTH = 40
 
 
 @dataclass(frozen=True)
@@ -112,10 +114,14 @@ class Profile:
 
 
 def _listed(names: Sequence[str], full: bool) -> str:
-    return ", ".join(names) if full or len(names) < 3 else f"{names[0]} +{len(names) - 1}"
+    """As many as fit, and the number of the others."""
+    count = len(names)
+    while not full and count > 1 and len(", ".join(names[:count])) > _WIDTH - 4:
+        count -= 1
+    return ", ".join(names[:count]) + (f" +{len(names) - count}" if count < len(names) else "")
 
 
-def _plain(text: str, most: int | None, width: int = 36) -> str:
+def _plain(text: str, most: int | None) -> str:
     """The end of a layer's name tells more than its start."""
     text = "".join(char if char.isprintable() else " " for char in text)
-    return text if most is None or len(text) <= width else f"...{text[3 - width :]}"
+    return text if most is None or len(text) <= _WIDTH else f"...{text[3 - _WIDTH :]}"
