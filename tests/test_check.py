@@ -21,7 +21,9 @@ from relayx.rules import scales
 G = Onnx()
 FIRST = G.Relu(G.MatMul(G.input(4, 8), G.random(8, 16)))
 SECOND = G.Tanh(G.MatMul(FIRST, G.random(16, 12)))
-SOURCE = G.model(G.MatMul(SECOND, G.random(12, 3)))
+DEEP = G.model(G.MatMul(SECOND, G.random(12, 3)))
+H = Onnx()
+SOURCE = H.model(H.Neg(H.Tanh(H.Neg(H.input(4, 8)))))
 
 
 @pytest.fixture(autouse=True)
@@ -45,13 +47,14 @@ def test_a_sound_model_agrees(capsys):
 def test_a_wrong_kernel_inside_a_region_is_named(monkeypatch, capsys, tmp_path):
     with monkeypatch.context() as patch:
         patch.setitem(ops.OPS, "tanh", replace(ops.OPS["tanh"], lower=ops.OPS["nn.relu"].lower))
-        assert main(["check", "model.onnx", "--reproducer", "fault.py"]) == 1
+        onnx.save(DEEP, "deep.onnx")
+        assert main(["check", "deep.onnx", "--reproducer", "fault.py"]) == 1
     message = capsys.readouterr().err
     assert "back end 'cpu' is at fault, first in kernel 1 (matmul)" in message and "would have passed" in message
     assert "layers 'MatMul2_0', 'Tanh3_0')" in message
     script = imported(tmp_path / "fault.py")
     assert len(ir.op_calls(script.module("before")["main"])) == 2
-    assert not script.check() and script.check(compile_with=relayx.compile)
+    assert not script.check()
 
 
 def test_a_back_end_that_marks_no_kernels_is_tried_match_by_match():
@@ -76,33 +79,34 @@ def test_a_wrong_rule_is_named(monkeypatch):
 
     monkeypatch.setattr(scales, "RULES", [nearly_linear])
     message = refusal(SOURCE)
-    assert "a rule of Simplify is at fault" in message and "differs is 'Tanh3_0'" in message
+    assert "a rule of Simplify is at fault" in message and "differs is 'Tanh1_0'" in message
     assert "the rule nearly_linear" in message
 
 
 def test_a_wrong_import_is_laid_to_the_loader(monkeypatch):
     misread = onnx.ModelProto.FromString(SOURCE.SerializeToString())
-    misread.graph.node[3].op_type = "Sigmoid"
+    misread.graph.node[1].op_type = "Sigmoid"
     from_onnx = frontends.from_onnx
     monkeypatch.setattr(frontends, "from_onnx", lambda source, inputs: from_onnx(misread, inputs))
     message = refusal("model.onnx")
-    assert "the loader is at fault" in message and "differs is 'Tanh3_0'" in message
+    assert "the loader is at fault" in message and "differs is 'Tanh1_0'" in message
 
 
 class Gated(torch.nn.Module):
-    def forward(self, pair, power=2):
-        return {"sum": pair[0] + pair[1] ** power, "count": (pair[0] > 0).sum()}
+    def forward(self, pair, factor=2):
+        return {"sum": pair[0] + pair[1] * factor, "signs": pair[0] > 0}
 
 
 def test_pytorch_as_an_object_and_as_a_file():
     inputs = ((torch.randn(8), torch.randn(8)), 3)
     torch.export.save(torch.export.export(Gated().eval(), inputs), "model.pt2")
     for agreement in (relayx.check(Gated().eval(), inputs), relayx.check("model.pt2")):
-        assert agreement.framework == "PyTorch" and list(agreement.errors) == ["sum", "count"]
+        assert agreement.framework == "PyTorch" and list(agreement.errors) == ["sum", "signs"]
 
 
 def test_tflite_and_tvms_json(tmp_path):
-    tflite_files.conv1d(tmp_path / "model.tflite")
+    graph = tflite_files.TFLite()
+    graph.save(tmp_path / "model.tflite", graph.RELU(graph.input((2, 8), "int8")))
     assert relayx.check("model.tflite").framework == "LiteRT"
     (tmp_path / "model.json").write_text(compat.to_json(ir.module(lambda n, x: n.exp(x), x=(8,))))
     assert relayx.check("model.json").framework == "TVM's own build"

@@ -25,13 +25,16 @@ Sequential = tvm.transform.Sequential
 
 
 def chain(n, x):
-    x = n.tanh(n.matmul(x, ir.const(ir.random(8, 8)), layer="dense"), layer="squash")
-    x = n.add(n.sigmoid(x, layer="gate"), ir.const(ir.random(8)), layer="shift")
-    return n.exp(n.negative(x, layer="flip"), layer="last")
+    x = n.add(n.sigmoid(n.negative(x, layer="flip"), layer="gate"), ir.const(ir.random(8)), layer="shift")
+    return n.exp(x, layer="last")
 
 
 def model():
     return ir.module(chain, x=(2, 8))
+
+
+def gate():
+    return ir.module(lambda n, x: n.sigmoid(n.negative(x), layer="gate"), x=(2, 8))
 
 
 def named(name, run):
@@ -86,7 +89,7 @@ def test_a_planted_pass_is_named_with_its_layer_its_tolerance_and_a_reproducer(t
         message.startswith("the pass 'Nudge' changed the result") and "first layer that differs is 'shift'" in message
     )
     needed = float(re.search(r"tolerance=(\S+) would have passed", message)[1])
-    assert needed == pytest.approx(1 - math.exp(-0.01), rel=0.05)
+    assert needed == pytest.approx(math.exp(0.01) - 1, rel=0.05)
     assert statuses(verified(nudge(), model(), X, tolerance=needed)) == {"Nudge": "passed"}
 
     blocked = f"import runpy, sys; sys.modules['relayx'] = None; runpy.run_path({str(path)!r}, run_name='__main__')"
@@ -112,17 +115,19 @@ def test_the_layer_is_found_past_a_folded_scale_and_without_its_name():
     assert "differs is '<size>'" in failure(named("Swap", lambda _: build(True)), build(False))
 
 
-def test_a_pass_that_edits_in_place_or_follows_one_that_raised_is_caught():
+def test_a_pass_is_caught_in_place_on_lowered_layers_and_after_one_that_raised():
     def pipeline(mod):
         with pytest.raises(Exception, match="division"):
             named("Broken", lambda _: 1 / 0)(ir.module(lambda n, x: n.exp(x), x=(2, 8)))
-        nudge(in_place=True)(mod)
+        nudge(in_place=True)((stock.FuseOps(2) if ir.RELAY else stock.LegalizeOps())(mod))
 
-    assert "the pass 'Nudge' changed" in failure(pipeline, model(), [X])
+    message = failure(pipeline, model(), [X])
+    assert "the pass 'Nudge' changed" in message and "differs is 'shift'" in message
 
 
 def test_small_changes_that_add_up_are_caught():
-    assert "Sequential" in failure(Sequential([nudge(by=7e-5), nudge(by=7e-5)]), model(), X)
+    mod = ir.module(lambda n, x: n.add(x, ir.const(np.zeros(8, "float32"))), x=(2, 8))
+    assert "Sequential" in failure(Sequential([nudge(by=7e-5), nudge(by=7e-5)]), mod, X)
 
 
 def test_stock_passes_and_relayxs_pass():
@@ -166,16 +171,23 @@ def test_a_stage_that_cannot_run_is_unchecked_and_shares_the_blame_for_the_next(
 def test_a_planted_back_end_is_named_with_its_region(tmp_path):
     backend = relayx.Backend("npu", ops=["sigmoid"], codegen=lambda region: np.tanh)
     pipeline = Sequential([passes.Partition([backend]), passes.Dispatch()])
-    message = failure(pipeline, model(), X, reproducer=tmp_path / "fault.py")
+    message = failure(pipeline, gate(), X, reproducer=tmp_path / "fault.py")
     assert all(word in message for word in ("'Dispatch'", "back end 'npu'", "'sigmoid_0'", "layer 'gate'"))
     script = imported(tmp_path / "fault.py")
     assert not script.check() and not script.check(compile_with=lambda mod: relayx.compile(mod, backends=[backend]))
     assert script.check(compile_with=relayx.compile)
 
 
+def test_a_back_end_that_only_dispatch_knows_is_named_too():
+    wrong = relayx.Backend("npu", ops=["sigmoid"], codegen=lambda region: np.tanh)
+    mod = ir.partitioned(gate(), relayx.Backend("npu", ops=["sigmoid"]))
+    message = failure(passes.Dispatch(backends=[wrong]), mod, X)
+    assert "first region that differs is 'sigmoid_0' of the back end 'npu' (sigmoid; layer 'gate')" in message
+
+
 def test_bad_arguments(tmp_path):
     assert "has shape (8, 2)" in failure(nudge(), model(), X.T)
-    assert "no input named 'y'" in failure(nudge(), model(), {"y": X})
+    assert "no array was given for 'x'" in failure(nudge(), model(), {"y": X})
     for options in ({"tolerance": -1}, {"tolerance": math.nan}, {"units": 0.5}, {"reproducer": tmp_path}):
         with pytest.raises(relayx.Error):
             relayx.Verify(X, **options)

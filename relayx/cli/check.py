@@ -5,7 +5,6 @@ from typing import Any
 
 import relayx
 from relayx.cli import shared
-from relayx.cli.profile import add_data
 from relayx.errors import Error
 
 
@@ -16,7 +15,7 @@ def add(commands: Any) -> None:
         epilog="A mismatch gives exit status 1, and names the kernel, the rule or the loader at fault.",
     )
     shared.add_build(parser)
-    add_data(parser)
+    shared.add_data(parser)
     parser.add_argument("--tolerance", type=float, help="for floats, relative (default: 1e-4)")
     parser.add_argument("--units", type=int, default=0, help="by how much integers may differ (default: 0)")
     parser.add_argument("--reproducer", metavar="FILE", help="on a mismatch, save a Python script that shows it")

@@ -9,17 +9,10 @@ from relayx.cli import shared
 def add(commands: Any) -> None:
     parser = commands.add_parser("profile", help="time each region and each kernel of a model")
     shared.add_build(parser)
-    add_data(parser)
+    shared.add_data(parser)
     parser.add_argument("--full", action="store_true", help="list every region and kernel, with all their layers")
     parser.add_argument("--trace", metavar="FILE", help="write a Chrome trace, for chrome://tracing or Perfetto")
     parser.set_defaults(command=_profile)
-
-
-def add_data(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "-d", "--data", action="append", default=[], metavar="INPUT",
-        help="a .npy file, NAME=FILE.npy or an .npz file, as 'relayx run' takes them (default: seeded examples)",
-    )  # fmt: skip
 
 
 def _profile(arguments: argparse.Namespace) -> None:

@@ -11,7 +11,9 @@ import numpy as np
 from relayx import dialects, samples
 from relayx.backends.contract import Backend
 from relayx.dialects import modules
+from relayx.dialects.attributes import of_function
 from relayx.errors import Error
+from relayx.graph import marks
 from relayx.graph.view import Graph, Node
 from relayx.graph.vocabulary import HEAVY
 from relayx.passes import composites, excerpts
@@ -34,7 +36,7 @@ def timed(mod: Any, stamped: Collection[str], backends: Sequence[Backend], build
     dialect = dialects.of(mod)
     owners = {region.name: region.backend for region in regions(mod) if region.name not in stamped}
     whole = {item.name for item in backends if item.target is not None or dialect.has_generator(item.name)}
-    external = {name for name, backend in owners.items() if backend in whole}
+    external = {name for name, backend in owners.items() if backend in whole or marks.NAME in of_function(mod[name])}
     flat = {name: composites.flatten(dialect, mod[name]) for name in owners if name not in external}
     mod = dialect.typed(modules.updated(mod, flat))
     graphs = dialect.read_module(mod)

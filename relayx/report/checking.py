@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from relayx import compilation, frontends, samples, signature
+from relayx import compilation, description, frontends, samples, signature
 from relayx.errors import Error
 from relayx.graph.view import Node
 from relayx.model import Model
@@ -53,6 +53,8 @@ def check(
         tolerance = _BFLOAT16_TOLERANCE
     limits = faults.checked_options(tolerance, units, reproducer)
     loaded = frontends.load(source, inputs)
+    if description.kernels(loaded):
+        raise Error("the module is already compiled, so there is nothing to compare; use the one from before Dispatch")
     framework = frameworks.of(source, inputs) or Framework(
         "TVM's own build", lambda feed: reference.run(reference.prepared(loaded), list(feed.values()))
     )
@@ -103,16 +105,17 @@ def _blame(
 ) -> faults.Fault:
     """TVM's own kernels run the module as the back ends got it, and then as it was loaded."""
     arrays, origin = list(feed.values()), model._compiled_from()
-    generated = Case(origin.module, arrays, actual, arrays)
     try:
         simplified = reference.prepared(origin.module)
         if worst(reference.run(simplified, arrays), expected, tolerance).passes:
-            return faults.in_generated_code(generated, origin.backends, origin.build, tolerance)
+            fault = faults.in_kernel(origin.module, arrays, origin.backends, origin.build, tolerance)
+            verdict = "The generated code is at fault, but no region is on its own, so small errors may have added up"
+            return fault or faults.Fault([verdict], Case(simplified, arrays, actual, arrays))
         plain = reference.prepared(loaded)
         if worst(reference.run(plain, arrays), expected, tolerance).passes:
             fault = faults.in_pass(Case(plain, arrays, simplified, arrays), tolerance)
             verdict = "The module is right as loaded, so a rule of Simplify is at fault"
-            return faults.Fault([verdict, *fault.findings], fault.case)
+            return replace(fault, findings=[verdict, *fault.findings])
     except Error as error:
         return faults.Fault([f"TVM cannot run the module itself, to tell which step is at fault ({error})"], None)
     findings = [

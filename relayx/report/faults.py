@@ -1,15 +1,21 @@
 """Say where a wrong result starts, and save a reproducer. `Verify` and `check` share this."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from numbers import Integral, Real
 from typing import Any
 
-from relayx import files
+import numpy as np
+
+from relayx import description, dialects, files
+from relayx.backends import registry
 from relayx.backends.contract import Backend
+from relayx.compilation import compile
 from relayx.errors import Error
+from relayx.graph import marks
+from relayx.model import Model
 from relayx.passes.rewrites import rewrites
 from relayx.report import kernels, layers, reference, reproducer
 from relayx.report.differences import Difference, Tolerance
@@ -24,17 +30,17 @@ class Fault:
     findings: Sequence[str]
     #: None if the fault is not between two modules.
     case: Case | None
+    #: Looks for a smaller one. That takes two more builds, so it waits until a reproducer is wanted.
+    shrink: Callable[[], Case | None] = lambda: None
 
     def message(self, headline: str, found: Difference, path: Path | None, tolerance: Tolerance) -> str:
         """Saves a reproducer, if there is a path."""
         text = ". ".join([f"{headline}: {found.detail}; {found.needed()}", *self.findings])
-        if path is not None and self.case is None:
-            return f"{text}. No reproducer was saved: the model itself is the one"
-        return (
-            text
-            if path is None or self.case is None
-            else f"{text}. {reproducer.save(path, self.case, text, tolerance)}"
-        )
+        if path is None:
+            return text
+        if self.case is None:
+            return f"{text}. No reproducer was saved, since that would be the model itself"
+        return f"{text}. {reproducer.save(path, self.shrink() or self.case, text, tolerance)}"
 
 
 def checked_options(tolerance: Any, units: Any, path: Path | None) -> Tolerance:
@@ -47,33 +53,51 @@ def checked_options(tolerance: Any, units: Any, path: Path | None) -> Tolerance:
     return Tolerance(None if tolerance is None else float(tolerance), int(units))
 
 
-def in_pass(whole: Case, tolerance: Tolerance) -> Fault:
-    """`whole` has the prepared modules from before and after."""
-    findings, case = ["The first layer that differs could not be found"], whole
+def in_pass(whole: Case, tolerance: Tolerance, first: tuple[Any, Sequence[np.ndarray]] | None = None) -> Fault:
+    """`whole` has the prepared modules. If they have lost their layers' names, a `first` version may have them."""
     with suppress(Error):
-        traces = (
-            reference.trace_ops(whole.before, whole.before_inputs),
-            reference.trace_ops(whole.after, whole.after_inputs),
-        )
-        parting = layers.Parting(*traces, tolerance)
-        if node := parting.node:
+        after = reference.trace_ops(whole.after, whole.after_inputs)
+        parting = layers.Parting(reference.trace_ops(whole.before, whole.before_inputs), after, tolerance)
+        node = parting.node
+        if first and node and not node.source:
+            node = layers.Parting(reference.trace_ops(*first), after, tolerance).node
+        if node:
             findings = [f"The first layer that differs is {layers.describe(node)}"]
             fresh = rewrites(whole.after)[len(rewrites(whole.before)) :]
             if rules := dict.fromkeys(entry.rule for entry in fresh if entry.fired and node.source in entry.layers):
                 findings.append(f"It was rewritten by the rule{'s' * (len(rules) > 1)} {', '.join(rules)}")
-        case = parting.small_case() or whole
-    return Fault(findings, case)
+            return Fault(findings, whole, parting.small_case)
+    return Fault(["The first layer that differs could not be found"], whole)
 
 
-def in_generated_code(whole: Case, backends: Sequence[Backend], build: kernels.Build, tolerance: Tolerance) -> Fault:
-    """`whole` has an extracted module, and the outputs that it gave once it was dispatched."""
-    mod, whole = whole.before, replace(whole, before=reference.prepared(whole.before))
-    try:
-        culprit = kernels.find(mod, whole.before_inputs, backends, build, tolerance)
-    except Error as error:
-        return Fault([f"The generated code is at fault, but its regions cannot be run alone ({error})"], whole)
-    if culprit is None:
-        return Fault(
-            ["No region differs that much when it is compiled alone, so small errors may have added up"], whole
-        )
-    return Fault([str(culprit), f"There, {culprit.difference.detail}"], culprit.case)
+def in_kernel(
+    mod: Any, arrays: Sequence[np.ndarray], backends: Sequence[Backend], build: kernels.Build, tolerance: Tolerance
+) -> Fault | None:
+    """`mod` is extracted. None if no region is found to be wrong on its own."""
+    with suppress(Error):
+        if culprit := kernels.find(mod, arrays, backends, build, tolerance):
+            return Fault([str(culprit), f"There, {culprit.difference.detail}"], culprit.case)
+    return None
+
+
+def in_dispatch(extracted: Any, whole: Case, actual: Any, tolerance: Tolerance) -> Fault:
+    """A module tells only its back ends' names. If other objects go by those, just the region can be found."""
+    generated = description.kernels(whole.after)
+    with suppress(Error):
+        backends = [registry.find(name) for name in dict.fromkeys(item[marks.BACKEND] for item in generated.values())]
+        if fault := in_kernel(extracted, whole.before_inputs, backends, _build, tolerance):
+            return fault
+    findings = ["The first region that differs could not be found"]
+    with suppress(Error):
+        traces = reference.trace(extracted, whole.before_inputs), reference.trace(whole.after, whole.after_inputs)
+        for node in layers.Parting(*traces, tolerance).suspects[0][:1]:
+            call = node.operands[0] if node.op == "tuple_item" else node
+            if call.op == "call" and (name := call.operands[0].attrs.get("name")) in generated:
+                calls = dialects.of(extracted).read(extracted[name]).calls()
+                place = f"{name!r} of the back end {generated[name][marks.BACKEND]!r} ({kernels.describe(calls)})"
+                findings = [f"The first region that differs is {place}"]
+    return Fault(findings, replace(whole, after=actual))
+
+
+def _build(mod: Any, backends: Sequence[Backend]) -> Model:
+    return compile(mod, backends=backends)

@@ -5,7 +5,7 @@ bisection finds the shortest run of kernels that does, so that each is tried wit
 """
 
 import bisect
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cache
@@ -39,11 +39,14 @@ class Culprit:
     difference: Difference
 
     def __str__(self) -> str:
-        layers = [*map(repr, dict.fromkeys(node.source for node in self.calls if node.source))]
-        ops = _brief([node.op for node in self.calls])
-        what = f"{ops}; layer{'s' * (len(layers) > 1)} {_brief(layers)}" if layers else ops
         place = f"region {self.region!r}" if self.kernel is None else f"kernel {self.kernel} of region {self.region!r}"
-        return f"The back end {self.backend!r} is at fault, first in {place} ({what})"
+        return f"The back end {self.backend!r} is at fault, first in {place} ({describe(self.calls)})"
+
+
+def describe(calls: Sequence[Node]) -> str:
+    layers = [*map(repr, dict.fromkeys(node.source for node in calls if node.source))]
+    ops = _brief([node.op for node in calls])
+    return f"{ops}; layer{'s' * (len(layers) > 1)} {_brief(layers)}" if layers else ops
 
 
 def _brief(words: Sequence[str]) -> str:
@@ -58,34 +61,42 @@ def find(
     named = {item.name: item for item in backends if item.codegen or dialect.has_generator(item.name)}
     found = {region.name: region.backend for region in regions(mod)}
     with reference.apart():
-        for call, part, inputs in _calls(mod, arrays, found):
-            name = call.operands[0].attrs["name"]
-            for backend in [named[key] for key in named if found[name] in (key, None)][:1]:
-                recorder = _Recorder(backend)
-                model = build_with(build, part, [backend], recorder.generate)
-                difference = worst(
-                    reference.outputs(model, inputs), reference.run(reference.prepared(part), inputs), tolerance
-                )
-                if not difference.passes:
-                    case = Case(reference.prepared(part), inputs, model, inputs)
-                    calls = dialect.read(mod[name]).calls()
-                    culprit = Culprit(backend.name, name, None, calls, case, difference)
-                    with suppress(Error):
-                        return _narrowed(culprit, part, recorder, build, tolerance)
-                    return culprit
+        trace = reference.trace(mod, arrays)
+        for call, name in _calls(trace, found):
+            backend = next((item for key, item in named.items() if found[name] in (key, None)), None)
+            if backend is None:
+                continue
+            part, inputs, expected = _alone(trace, call)
+            recorder = _Recorder(backend)
+            model = build_with(build, part, [backend], recorder.generate)
+            difference = worst(reference.outputs(model, inputs), expected, tolerance)
+            if not difference.passes:
+                case = Case(reference.prepared(part), inputs, model, inputs)
+                culprit = Culprit(backend.name, name, None, dialect.read(mod[name]).calls(), case, difference)
+                with suppress(Error):
+                    return _narrowed(culprit, part, recorder, build, tolerance)
+                return culprit
     return None
 
 
-def _calls(mod: Any, arrays: Sequence[np.ndarray], names: Any) -> Iterator[tuple[Node, Any, list[np.ndarray]]]:
-    """Each call of a region as a module, with its inputs. One in a branch or a callee gets made-up ones."""
-    trace = reference.trace(mod, arrays)
-    others = [graph for name, graph in dialects.of(mod).read_module(mod).items() if name != "main"]
+def _calls(trace: reference.Trace, names: Container[str]) -> Iterator[tuple[Node, str]]:
+    others = [graph for name, graph in dialects.of(trace.module).read_module(trace.module).items() if name != "main"]
     for node in (node for graph in (trace.graph, *others) for node in graph.walk() if node.op == "call"):
-        if node.operands[0].op == "global" and node.operands[0].attrs["name"] in names:
-            inputs = excerpts.inputs_of([node], trace.graph.inputs)
-            part = excerpts.excerpt(mod, {item: f"input{i}" for i, item in enumerate(inputs)}, [node], [node])
-            is_known = all(item.origin in trace.values for item in inputs)
-            yield node, part, [trace.values[item.origin] for item in inputs] if is_known else samples.of(part)
+        if node.operands[0].op == "global" and (name := node.operands[0].attrs["name"]) in names:
+            yield node, name
+
+
+def _alone(trace: reference.Trace, call: Node) -> tuple[Any, list[np.ndarray], list[np.ndarray]]:
+    """A call as a module, with its inputs and outputs. One in a branch or a callee may get made-up inputs."""
+    inputs = excerpts.inputs_of([call], trace.graph.inputs)
+    part = excerpts.excerpt(trace.module, {item: f"input{i}" for i, item in enumerate(inputs)}, [call], [call])
+    is_known = all(item.origin in trace.values for item in inputs)
+    arrays = [trace.values[item.origin] for item in inputs] if is_known else samples.of(part)
+    return (
+        part,
+        arrays,
+        [trace.values[call]] if call in trace.values else reference.run(reference.prepared(part), arrays),
+    )
 
 
 class _Recorder:

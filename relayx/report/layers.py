@@ -40,7 +40,8 @@ class Parting:
         #: For a node of either side, those of the other with the same value.
         self._equals: dict[Node, list[Node]] = {}
         matched = self._match()
-        self._suspects = [_suspects(trace, matched) for trace in self._traces]
+        #: For each side, the tensors that may be wrong, in order.
+        self.suspects = [_suspects(trace, matched) for trace in self._traces]
 
     def _match(self) -> set[Node]:
         """Also counts a value that the other side has only in another shape, as after a change of layout."""
@@ -66,13 +67,13 @@ class Parting:
     @property
     def node(self) -> Node | None:
         """The first layer that differs. An op that a pass added counts for the layer whose name it has."""
-        firsts = [suspects[0] for suspects in self._suspects if suspects]
+        firsts = [suspects[0] for suspects in self.suspects if suspects]
         order = {node.source: node.index for node in reversed(self._traces[0].graph.nodes) if node.source}
         return min(firsts, key=lambda node: order.get(node.source, math.inf), default=None)
 
     def small_case(self) -> Case | None:
         """The layers around the first one that differs, if they differ on their own too."""
-        pairs = [(old, new) for old in self._suspects[0][:_TRIED] for new in self._suspects[1][:_TRIED]]
+        pairs = [(old, new) for old in self.suspects[0][:_TRIED] for new in self.suspects[1][:_TRIED]]
         for depth in (3, 1):
             for old, new in pairs:
                 if _surroundings(old, depth) == _surroundings(new, depth):

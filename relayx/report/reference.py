@@ -56,9 +56,20 @@ def prepared(mod: Any, *, keep_fusion: bool = True) -> Any:
         return mod if dialect.NESTS else extract(mod)
 
 
+def _has_same_attachments(first: Any, second: Any) -> bool:
+    return all(of_function(first).get(key) == of_function(second).get(key) for key in _ATTACHED)
+
+
+def is_copy(first: Any, second: Any) -> bool:
+    """Whether two modules hold the very same functions."""
+    ours, theirs = ({str(key.name_hint): item for key, item in mod.functions_items()} for mod in (first, second))
+    is_alike = ours.keys() == theirs.keys() and all(item.same_as(theirs[name]) for name, item in ours.items())
+    return is_alike and _has_same_attachments(first, second)
+
+
 def is_same(first: Any, second: Any) -> bool:
     """Whether two modules are one program. The hash tells apart small floats that TVM's comparison does not."""
-    if any(of_function(first).get(key) != of_function(second).get(key) for key in _ATTACHED):
+    if not _has_same_attachments(first, second):
         return False
     try:
         bare = [_without_attributes(mod) for mod in (first, second)]

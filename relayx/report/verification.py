@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import sys
+import textwrap
 import traceback
 import warnings
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,11 +17,8 @@ import numpy as np
 import tvm
 
 from relayx import compat, description, dialects, samples, signature
-from relayx.backends import registry
-from relayx.compilation import compile
 from relayx.errors import Error
 from relayx.frontends.inputs import module_signature
-from relayx.graph import marks
 from relayx.passes.extraction import extract
 from relayx.report import faults, reference
 from relayx.report.differences import Difference, is_telling, worst
@@ -28,6 +26,7 @@ from relayx.report.layers import Case
 
 #: How many modules keep their results.
 _KEPT = 4
+_RUN = ("passed", "failed")
 
 
 @dataclass(frozen=True)
@@ -50,6 +49,8 @@ class _Version:
     problem: str | None = None
     #: If it cannot run: the last version before it that could, and the passes since.
     anchor: tuple[_Version, list[str]] | None = None
+    #: The module that the pipeline began with, and its inputs. That one still has all its layers' names.
+    first: tuple[Any, Sequence[np.ndarray]] | None = None
 
     @cached_property
     def outputs(self) -> list[np.ndarray] | None:
@@ -107,11 +108,14 @@ class Verify:
         return [stage for stage in self.stages if stage.status == "unchecked"]
 
     def __str__(self) -> str:
-        """One line for each stage. Those that are alike share one."""
-        lines = []
-        for stage, count in Counter(self.stages).items():
-            times = f" ({count} times)" if count > 1 else ""
-            lines.append(f"{stage.status:9}  {stage.name}{times}{': ' * bool(stage.detail)}{stage.detail}")
+        """A line for each pass that was run. The others are listed together."""
+        lines = [f"{stage.status:9}  {stage.name}: {stage.detail}" for stage in self.stages if stage.status in _RUN]
+        others: dict[tuple[str, str], dict[str, None]] = {}
+        for stage in (stage for stage in self.stages if stage.status not in _RUN):
+            others.setdefault((stage.status, stage.detail), {})[stage.name] = None
+        for (status, detail), names in others.items():
+            line = f"{status:9}  {', '.join(names)}{': ' * bool(detail)}{detail}"
+            lines += textwrap.wrap(line, 120, subsequent_indent=" " * 11)
         return "\n".join(lines) or "no pass has run"
 
     def enter_pass_ctx(self) -> None:
@@ -120,12 +124,14 @@ class Verify:
         self._first_stage = len(self.stages)
         self._misfit: Error | None = None
         self._has_fitted = False
+        self._handling = sys.exc_info()[1]
 
     def exit_pass_ctx(self) -> None:
         skipped = [stage for stage in self.stages[self._first_stage :] if stage.status == "unchecked"]
         misfit = None if self._has_fitted else self._misfit
+        is_unwinding = sys.exc_info()[1] is not self._handling
         self.enter_pass_ctx()
-        if sys.exc_info()[1] is not None:
+        if is_unwinding:
             return
         if misfit:
             raise Error(f"Verify could run no module on its inputs: {misfit}")
@@ -138,7 +144,7 @@ class Verify:
     def run_before_pass(self, mod: Any, info: Any) -> None:
         caller = self._drop_ended()
         outer = self._running[-1] if self._running else None
-        is_stage = outer is None or (outer.is_stage and _is_copy(outer.current, mod))
+        is_stage = outer is None or (outer.is_stage and reference.is_copy(outer.current, mod))
         snapshot = mod.clone() if is_stage else None  # A pass may edit its module in place.
         self._running.append(_Running(caller, snapshot, snapshot, is_stage))
 
@@ -168,7 +174,7 @@ class Verify:
         return frames[0]
 
     def _judge(self, name: str, before: Any, after: Any) -> Stage:
-        if _is_copy(before, after) or reference.is_same(before, after):
+        if reference.is_copy(before, after) or reference.is_same(before, after):
             return Stage(name, "unchanged")
         old = self._version(before)
         new = self._version(after)
@@ -184,13 +190,14 @@ class Verify:
         found = worst(new.outputs, old.outputs, self._tolerance)
         if not found.passes:
             return Stage(name, "failed", self._message(list(dict.fromkeys(names)), before, old, new, found))
+        new.first = new.first or old.first or (old.module, old.arrays)
         if not is_telling(old.outputs):
             return Stage(name, "unchecked", "these inputs give nothing but NaN")
         return Stage(name, "passed", f"error {found.error:.2g}")
 
     def _version(self, mod: Any) -> _Version:
         """Passes that only group ops, or infer types, leave one program, which is built once."""
-        if known := next((version for other, version in self._versions if _is_copy(other, mod)), None):
+        if known := next((version for other, version in self._versions if reference.is_copy(other, mod)), None):
             return known
         try:
             if "main" not in mod or isinstance(mod["main"], compat.tir.PrimFunc):
@@ -206,7 +213,7 @@ class Verify:
         return version
 
     def _arrays(self, mod: Any) -> list[np.ndarray]:
-        """Once the inputs have fitted, they go by name where they can: a pass may drop or reorder parameters."""
+        """By name where that fits, since a pass may drop or reorder parameters; once it renames them, in order."""
         ports = [signature.Port(item.name, item.shape, item.dtype) for item in module_signature(mod)]
         if self._inputs is None:
             with reference.apart():
@@ -214,8 +221,9 @@ class Verify:
         given = self._inputs
         try:
             if isinstance(given, Mapping) and (not self._has_fitted or all(port.name in given for port in ports)):
-                names = {port.name for port in ports} if self._has_fitted else given
-                arrays = signature.bind(ports, (), {name: given[name] for name in names})
+                arrays = signature.bind(
+                    ports, (), {port.name: given[port.name] for port in ports if port.name in given}
+                )
             else:
                 arrays = signature.bind(ports, list(given.values() if isinstance(given, Mapping) else given), {})
         except Error as error:
@@ -230,23 +238,13 @@ class Verify:
         who = f"the pass {names[0]!r}" if len(names) == 1 else f"one of the passes {', '.join(map(repr, names))}"
         if names == ["sequential"]:
             who = "the passes of a Sequential, though each is within the tolerance, together"
+        whole = Case(old.module, old.arrays, new.module, new.arrays)
         with reference.apart():
-            earlier = description.kernels(old.module)
-            if generated := [attrs for name, attrs in description.kernels(new.module).items() if name not in earlier]:
-                backends = [registry.find(name) for name in dict.fromkeys(attrs[marks.BACKEND] for attrs in generated)]
-                case = Case(extract(before), old.arrays, new.outputs, new.arrays)
-                fault = faults.in_generated_code(
-                    case, backends, lambda mod, others: compile(mod, backends=others), self._tolerance
-                )
+            if description.kernels(new.module).keys() - description.kernels(old.module).keys():
+                fault = faults.in_dispatch(extract(before), whole, new.outputs, self._tolerance)
             else:
-                fault = faults.in_pass(Case(old.module, old.arrays, new.module, new.arrays), self._tolerance)
+                fault = faults.in_pass(whole, self._tolerance, old.first)
             return fault.message(f"{who} changed the result", found, self._reproducer, self._tolerance)
-
-
-def _is_copy(first: Any, second: Any) -> bool:
-    """Whether two modules hold the very same functions."""
-    ours, theirs = ({str(key.name_hint): item for key, item in mod.functions_items()} for mod in (first, second))
-    return ours.keys() == theirs.keys() and all(item.same_as(theirs[name]) for name, item in ours.items())
 
 
 def _is_same_input(first: Sequence[np.ndarray], second: Sequence[np.ndarray]) -> bool:
