@@ -89,7 +89,7 @@ def test_a_planted_pass_is_named_with_its_layer_its_tolerance_and_a_reproducer(t
         message.startswith("the pass 'Nudge' changed the result") and "first layer that differs is 'shift'" in message
     )
     needed = float(re.search(r"tolerance=(\S+) would have passed", message)[1])
-    assert needed == pytest.approx(math.exp(0.01) - 1, rel=0.05)
+    assert needed == 0.011  # exp(0.01) - 1, rounded up
     assert statuses(verified(nudge(), model(), X, tolerance=needed)) == {"Nudge": "passed"}
 
     blocked = f"import runpy, sys; sys.modules['relayx'] = None; runpy.run_path({str(path)!r}, run_name='__main__')"
