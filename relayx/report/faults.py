@@ -92,7 +92,7 @@ def in_dispatch(extracted: Any, whole: Case, actual: Any, tolerance: Tolerance) 
         traces = reference.trace(extracted, whole.before_inputs), reference.trace(whole.after, whole.after_inputs)
         for node in layers.Parting(*traces, tolerance).suspects[0][:1]:
             call = node.operands[0] if node.op == "tuple_item" else node
-            if call.op == "call" and (name := call.operands[0].attrs.get("name")) in generated:
+            if call.op == "call" and (name := call.operands[0].attrs.get("name", "")) in generated:
                 calls = dialects.of(extracted).read(extracted[name]).calls()
                 place = f"{name!r} of the back end {generated[name][marks.BACKEND]!r} ({kernels.describe(calls)})"
                 findings = [f"The first region that differs is {place}"]
