@@ -18,7 +18,7 @@ import relayx
 from benchmarks import networks
 from relayx.cli import main
 from relayx.patterns import op, wildcard
-from relayx.report.viewer import grouping, layout
+from relayx.report.viewer import dot, grouping, layout
 
 HOSTILE = '</script><b id="x">\\N &lt; "é'
 
@@ -217,6 +217,14 @@ def test_dot_and_svg_keep_names_as_text(capfd):
     assert (texts[HOSTILE], texts["npu · 2 ops"]) == (2, 1)
     assert texts["0: 3"] == texts["1: 2x3"] == 2
     assert capfd.readouterr() == ("", "")
+
+
+def test_a_large_graph_has_its_shapes_in_the_nodes(monkeypatch):
+    monkeypatch.setattr(dot, "_MOST_LABELLED", 0)
+    relayx.view(ir.module(lambda net, x, y: net.subtract(y, x), x=(2, 3), y=(3,)), path="graph.dot")
+    graph = pygraphviz.AGraph("graph.dot")
+    operands = {edge[0].attr["label"]: edge.attr["headlabel"] for edge in graph.edges() if edge.attr["headlabel"]}
+    assert operands == {"y\\n→ 3": "0", "x\\n→ 2x3": "1"}
 
 
 def test_jupyter_gets_the_same_page_in_a_frame():

@@ -8,7 +8,7 @@ from relayx.report.subject import Subject
 from relayx.report.viewer import graphviz
 from relayx.report.viewer.scene import NEUTRAL, Scene
 
-#: Graphviz makes room for a `label` as for a node, which is neat but slow. Larger graphs get labels that take none.
+#: Graphviz makes room for a `label` as for a node, which is neat but slow. Larger graphs have shapes in their nodes.
 _MOST_LABELLED = 400
 _HEADER = f"""digraph relayx {{
 graph [fontname=Helvetica, fontsize=12, labeljust=l, style=rounded, nodesep=0.3, nslimit=4];
@@ -21,7 +21,7 @@ def write(scene: Scene) -> str:
     sides = [
         line for name, side in zip(scene.names, scene.sides, strict=True) for line in _side(scene, name, side, is_small)
     ]
-    return "\n".join([_HEADER, f"ranksep={0.25 if is_small else 0.55};", *sides, "}\n"])
+    return "\n".join([_HEADER, f"ranksep={0.25 if is_small else 0.4};", *sides, "}\n"])
 
 
 def as_svg(scene: Scene) -> str:
@@ -45,17 +45,18 @@ def _side(scene: Scene, name: str, side: Subject, is_small: bool) -> Iterator[st
         else:
             style = ', fillcolor="#eef1f4"' * (item.kind in ("input", "output"))
             style += ', style="rounded,dashed"' * bool(item.refusal)
+            caption += [f"→ {phrases.typed(item.node.type)}"] if item.node and not is_small else []
             yield f'{ids[item]} [label={_quoted(caption)}, color="{colour}"{style}];'
         enclosing += [item] if item.children or item is side.root else []
     yield from "}" * len(enclosing)
     for step in (item for item in ids if not item.children):
         for operand, value in scene.edges(step):
-            text = _quoted([f" {operand}{': ' * bool(operand)}{phrases.printable(phrases.typed(value.type))} "])
-            label = f"label={text}" if is_small else f"headlabel={text}, labeldistance=3, labelangle=-55"
+            label = "label=" + _quoted([f" {operand}{': ' * bool(operand)}{phrases.typed(value.type)} "])
+            label = label if is_small else f"headlabel={_quoted([operand])}, labeldistance=1.5"
             yield f"{ids[value.step or step]} -> {ids[step]} [{label}];"
 
 
 def _quoted(lines: list[str]) -> str:
     """Graphviz reads backslash escapes and HTML entities even in a plain string."""
     escaped = (line.replace("\\", "\\\\").replace('"', '\\"').replace("&", "&amp;") for line in lines)
-    return '"' + "\\n".join(escaped) + '"'
+    return '"' + "\\n".join(map(phrases.printable, escaped)) + '"'

@@ -222,7 +222,9 @@ function drawEdges(box) {
     );
     if (!cell.item || leaving.size > MOST_SHAPES) continue;
     const texts = new Set([...leaving.keys()].map((value) => data.values[value]));
-    [...leaving]
+    // Equal shapes with no room between them are written once.
+    const isCrowded = texts.size === 1 && textWidth([...texts][0], 10) + 6 > cell.item.width / leaving.size;
+    (isCrowded ? [[[...leaving.keys()][0], cell.x]] : [...leaving])
       .sort((a, b) => a[1] - b[1])
       .forEach(([value, x], i) => {
         const y = cell.row.top + cell.item.height + 13 + (texts.size > 1 ? 11 * (i % 2) : 0);

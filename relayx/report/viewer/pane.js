@@ -110,7 +110,8 @@ class Pane {
     const whole = Math.min(1.15, (width - 2 * MARGIN) / root.width, height / root.height),
       fits = whole >= least;
     const first = this.visible.filter((item) => item.y * least < height && !item.open);
-    const [left, right] = fits || !first.length ? [0, root.width] : extent(first);
+    const isNarrow = root.width * least <= width - 2 * MARGIN;
+    const [left, right] = fits || isNarrow || !first.length ? [0, root.width] : extent(first);
     camera.zoom = Math.max(0.002, fits ? whole : Math.max(least, Math.min(0.9, (width - 2 * MARGIN) / (right - left))));
     camera.x = (width - (left + right) * camera.zoom) / 2;
     camera.y = TOP + (fits ? (height - root.height * camera.zoom) / 2 : 0);
