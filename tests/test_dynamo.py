@@ -20,20 +20,24 @@ pytestmark = pytest.mark.filterwarnings("error:relayx")
 
 
 class Spy:
-    """Every `Model` that is built, and the arguments of every call of one."""
+    """Every `Model` that is built, with its regions' back ends, and the arguments and results of every call of one."""
 
-    def __init__(self):
-        self.models, self.calls = [], []
+    def __init__(self, monkeypatch):
+        self.models, self.backends, self.calls = [], [], []
+        compile, call = compilation.compile, relayx.Model.__call__
 
-    def compile(self, *args, compile=compilation.compile, **options):
-        model = compile(*args, **options)
-        self.models.append(weakref.ref(model))
+        def compiling(*args, **options):
+            model = compile(*args, **options)
+            self.models.append(weakref.ref(model._contents))
+            self.backends.append([region.backend for region in relayx.regions(model.module)])
+            return model
 
-        def call(*inputs):
-            self.calls.append((inputs, model(*inputs)))
+        def calling(model, *inputs):
+            self.calls.append((inputs, call(model, *inputs)))
             return self.calls[-1][1]
 
-        return call
+        monkeypatch.setattr(compilation, "compile", compiling)
+        monkeypatch.setattr(relayx.Model, "__call__", calling)
 
     @property
     def counts(self):
@@ -45,9 +49,8 @@ def spy(monkeypatch):
     register_backend()
     torch.compiler.reset()
     torch.manual_seed(0)
-    monkeypatch.setattr(compilation, "compile", (spy := Spy()).compile)
     with torch.no_grad():
-        yield spy
+        yield Spy(monkeypatch)
 
 
 def compiled(model, **options):
@@ -78,7 +81,7 @@ def test_a_cnn_is_one_region_that_works_on_the_callers_memory(spy):
     torch.testing.assert_close(y, net(x), check_stride=True)
     [([given], result)] = spy.calls
     assert given.is_contiguous() and (given.data_ptr(), result.ctypes.data) == (x.data_ptr(), y.data_ptr())
-    assert [region.backend for region in relayx.regions(spy.models[0]().module)] == ["cpu"]
+    assert spy.backends == [["cpu"]]
 
 
 def test_graph_breaks_and_options(spy):
@@ -90,7 +93,7 @@ def test_graph_breaks_and_options(spy):
     for x in (torch.ones(3), torch.full([3], -5.0), torch.zeros(3)):
         agree(fast, model, x)
     assert spy.counts == (3, 6)
-    assert [region.backend for region in relayx.regions(spy.models[1]().module)] == ["npu"]
+    assert spy.backends[1:] == [["npu"], ["cpu"]]
     for options, message in ({"speed": 1}, "no option 'speed'"), ({"backends": ["absent"]}, "absent"):
         with pytest.raises(Exception, match=message):
             compiled(model, options=options)(x)
@@ -106,7 +109,7 @@ def test_shapes_and_numbers_are_specialised_within_a_bound(spy, monkeypatch, rec
     fast = compiled(model, dynamic=True)
     for size, count, scale in [(5, 2, 0.5), (5, 3, 0.5), (5, 3, 1.5), (5, 2, 0.5)]:
         agree(fast, model, random(size), count, scale)
-    assert spy.counts == (3, 4) and spy.models[0]().inputs[0].shape == (5,)
+    assert spy.counts == (3, 4) and spy.models[0]().manifest.inputs[0].shape == (5,)
     for expected in (3, 4), (3, 4), (4, 5), (4, 6):
         agree(fast, model, random(6), 2, 0.5)
         assert spy.counts == expected

@@ -16,6 +16,7 @@ from relayx.dynamo.graphs import Graph
 from relayx.dynamo.layouts import Layout, addresses
 from relayx.dynamo.probing import Block, Effects
 from relayx.errors import Error
+from relayx.model import Model
 
 
 class _Pure(nn.Module):
@@ -60,7 +61,8 @@ class Build:
         self._model = None
         if self._computed or effects.written:
             source = _Pure(pure, [arguments[position] for position in weights])
-            self._model = compilation.compile(source, tuple(self._feed(arguments)), **options)
+            compiled = compilation.compile(source, tuple(self._feed(arguments)), **options)
+            self._model = Model(compiled._contents)  # without its IRModule, which holds the weights once more
 
     def __call__(self, arguments: Sequence[Any]) -> list[Any] | None:
         """The graph's results; or None, with nothing changed, if this call is for eager."""
