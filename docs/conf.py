@@ -1,5 +1,6 @@
 """Sphinx builds the README, these Markdown pages and the tutorials, which it runs, into one site."""
 
+import logging
 import re
 from pathlib import Path
 
@@ -9,6 +10,7 @@ project, release = "relayx", relayx.__version__
 extensions = ["myst_parser", "sphinx_gallery.gen_gallery"]
 html_theme, html_show_copyright = "furo", False
 myst_heading_anchors = 3
+logging.getLogger("relayx").setLevel(logging.WARNING)  # The theme's imports lower the level of every logger.
 
 _TUTORIALS = """
     extract_a_function passes_in_a_sequential fuse_an_lstm_cell fold_attention_scale quantised_conv1d resnet_3d
