@@ -16,11 +16,12 @@ PYTHONS = $(TVM:%=--python .venvs/%/bin/python)
 demo: $(TVM:%=.venvs/%/demo.installed)
 	@set -e; for tvm in $(TVM); do .venvs/$$tvm/bin/python -m benchmarks.demo; done
 
-test: lint $(TVM:%=.venvs/%/test.installed)
-	$(MAKE) --jobs=2 --output-sync --keep-going $(TVM:%=pytest-%)
+test:
+	$(MAKE) --jobs=2 $(TVM:%=.venvs/%/test.installed)
+	$(MAKE) --keep-going lint $(TVM:%=pytest-%)
 
 pytest-%:
-	.venvs/$*/bin/python -m pytest -q -o cache_dir=.venvs/$*/pytest
+	.venvs/$*/bin/python -m pytest -q -n 2 --dist loadfile -o cache_dir=.venvs/$*/pytest
 
 lint: .venvs/$(lastword $(TVM))/test.installed
 	$(TOOLS)/ruff check .
@@ -48,5 +49,5 @@ clean:
 # .venvs/GENERATION/EXTRA.installed records that the environment has that extra.
 .venvs/%.installed: pyproject.toml
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --editable ".[$(*D),$(*F)$(if $(filter test benchmark,$(*F)),$(COMMA)dnnl)]"
+	$(@D)/bin/pip install --quiet --no-compile --editable ".[$(*D),$(*F)$(if $(filter test benchmark,$(*F)),$(COMMA)dnnl)]"
 	touch $@

@@ -18,18 +18,28 @@ if TYPE_CHECKING:
     from relayx.passes.partitioning import backend_from_patterns, refusals
     from relayx.passes.rewrites import rewrites
     from relayx.passes.splitting import split
+    from relayx.placement import Measure, choices
+    from relayx.report.checking import check
+    from relayx.report.explanation import explain
+    from relayx.report.verification import Verify
+    from relayx.report.viewer import view
     from relayx.rules.contract import rule
 
 __version__ = "0.1.0"
 __all__ = [
     "Backend",
     "Error",
+    "Measure",
     "Model",
     "Pattern",
     "Program",
+    "Verify",
     "backend_from_patterns",
+    "check",
+    "choices",
     "compile",
     "cpu_backend",
+    "explain",
     "extract",
     "isolate",
     "load",
@@ -40,6 +50,7 @@ __all__ = [
     "rule",
     "split",
     "transform",
+    "view",
 ]
 
 #: Each name is imported at its first use, so that running a saved model need not load TVM's compiler.

@@ -1,7 +1,13 @@
+import os
+
 import pytest
 from oracle import MACHINES
 
 from relayx.backends.cpu.machine import Machine
+
+# Idle threads would spin, and take the cores from the tests that run beside these.
+os.environ.setdefault("TVM_THREAD_POOL_SPIN_COUNT", "0")
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 
 
 @pytest.fixture(params=range(len(MACHINES)), ids=[f"{machine.lanes}lanes" for machine in MACHINES])
