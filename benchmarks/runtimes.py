@@ -80,3 +80,9 @@ def stock(folder: Path, threads: int) -> Loaded:
         else:
             run = tvm.relax.VirtualMachine(tvm.compile(mod, target), tvm.cpu())["main"]
     return f"TVM ({compat.GENERATION.title()})", lambda feed: run(*map(compat.tensor, feed.values())).numpy()
+
+
+def dynamo(folder: Path, threads: int, **options: Any) -> Loaded:
+    from benchmarks.pytorch import contender
+
+    return contender(folder, threads, **options)
