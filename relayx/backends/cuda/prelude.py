@@ -33,6 +33,9 @@ extern "C" __device__ float __nv_logf(float), __nv_sinf(float), __nv_cosf(float)
 #define __logf __nv_logf
 #define __sinf __nv_sinf
 #define __cosf __nv_cosf
+// Unless told that one block will do, ptxas spills registers to fit one more. TVM 0.19 has no way to say so.
+#undef __launch_bounds__
+#define __launch_bounds__(threads) __attribute__((launch_bounds(threads, 1)))
 
 __device__ __forceinline__ float relayx_from_half(unsigned short bits) {
   float value;
