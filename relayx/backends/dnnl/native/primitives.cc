@@ -110,23 +110,20 @@ void Builder::add_inner_product() {
 }
 
 void Builder::add_matmul() {
-  // A transposed or interleaved matrix is read where it lies, if its rows or its columns are contiguous.
+  // Transposed matrices are read where they lie. oneDNN takes other strides too, but 3.13 can misread them.
   const auto readable = [](const Layout& layout, DataType type) {
-    const Numbers shape = layout.get_dims(), strides = layout.get_strides();
+    const Numbers shape = layout.get_dims();
     const size_t column = shape.size() - 1, row = column - 1;
-    const bool is_matrix = !layout.get_inner_nblks() && shape.at(row) > 1 && shape[column] > 1 &&
-                           (strides[row] == 1 || strides[column] == 1);
-    return Layout(shape, type, is_matrix && type == DataType::f32 ? strides : plain(shape).get_strides());
+    Numbers strides = plain(shape).get_strides(), transposed = strides;
+    transposed.at(row) = 1;
+    transposed[column] = shape[row];
+    if (shape[row] > 1 && shape[column] > 1 && layout == Layout(shape, type, transposed)) strides = transposed;
+    return Layout(shape, type, strides);
   };
   const auto describe_for = [&](DataType type) -> Describe {
     return [&, type](const Layout& result, const Attributes& attributes) {
-      const auto describe = [&](const Layout& left, const Layout& right) {
-        return dnnl::matmul::primitive_desc(cpu(), readable(left, type), readable(right, type), result, attributes,
-                                            kAllowEmpty);
-      };
-      const auto in_place = describe(input(0).layout, input(1).layout);
-      return is_fast(in_place) ? in_place
-                               : describe(plain(input(0).layout.get_dims()), plain(input(1).layout.get_dims()));
+      return dnnl::matmul::primitive_desc(cpu(), readable(input(0).layout, type), readable(input(1).layout, type),
+                                          result, attributes, kAllowEmpty);
     };
   };
   add_product(describe_for, plain(shape()));
