@@ -8,6 +8,7 @@ import onnx
 import pytest
 import torch
 import tvm
+from dnnl_library import built_library  # noqa: F401
 from eager import register_backend
 from ir import assert_close
 from oracle import reference
