@@ -14,7 +14,7 @@ from test_verify import imported
 
 import relayx
 from relayx import compat, frontends
-from relayx.backends.cpu import ops
+from relayx.backends.primitives import ops
 from relayx.cli import main
 from relayx.rules import scales
 

@@ -7,9 +7,9 @@ import pytest
 from oracle import Onnx
 
 import relayx
-from relayx.backends.cpu.extents import Span
-from relayx.backends.cpu.inlining import _composed
-from relayx.backends.cpu.views import constant
+from relayx.backends.primitives.extents import Span
+from relayx.backends.primitives.inlining import _composed
+from relayx.backends.primitives.views import constant
 
 SEEDS = range(int(os.environ.get("RELAYX_TEST_SEEDS", "2")))
 

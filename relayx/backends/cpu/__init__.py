@@ -1,8 +1,8 @@
 """The `cpu` back end: ops are lowered to a few primitives, fused into kernels, and written as TIR."""
 
 from relayx.backends.contract import Backend
-from relayx.backends.cpu.ops import OPS
 from relayx.backends.cpu.program import generate
+from relayx.backends.primitives.ops import OPS
 
 
 def cpu_backend(*, winograd: bool = True) -> Backend:

@@ -15,7 +15,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from relayx.backends.contract import Subgraph
-from relayx.backends.cpu.ops.movement import RESHAPES
+from relayx.backends.primitives.ops.movement import RESHAPES
 from relayx.graph.view import Node
 from relayx.graph.vocabulary import HEAVY
 

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from relayx.backends.cpu.emitter import Emitter, lanes_of, splat, vector_type
+from relayx.backends.cpu.emitter import Emitter
+from relayx.backends.primitives.values import lanes_of, splat, vector_type
 from relayx.compat import tir
 
 NUMBER, PAIR = "uint16", "uint32"

@@ -16,9 +16,10 @@ import numpy as np
 import tvm
 
 from relayx import compat
-from relayx.backends.cpu.extents import Extent, Size, ceil_div, estimate, is_static, term
 from relayx.backends.cpu.machine import Machine
-from relayx.backends.cpu.views import Tensor
+from relayx.backends.primitives.extents import Extent, Size, ceil_div, estimate, is_static, term
+from relayx.backends.primitives.values import lanes_of, splat, spread, stored_as, vector_type
+from relayx.backends.primitives.views import Tensor
 from relayx.compat import tir
 
 #: Below this many element operations, waking the other threads costs more than it saves.
@@ -27,29 +28,6 @@ _MOST_CHUNKS = 512
 #: Bytes. More come from the thread's workspace.
 _MOST_ON_STACK = 1 << 20
 _LINE_BYTES = 64
-
-
-def stored_as(dtype: str) -> str:
-    """Booleans are bytes that hold 0 or 1, in memory and in registers."""
-    return "uint8" if dtype == "bool" else dtype
-
-
-def lanes_of(value: Any) -> int:
-    return int(compat.dtype_of(value).partition("x")[2] or 1)
-
-
-def vector_type(dtype: str, lanes: int) -> str:
-    return stored_as(dtype) if lanes == 1 else f"{stored_as(dtype)}x{lanes}"
-
-
-def spread(value: Any, lanes: int) -> Any:
-    return value if lanes == 1 else tir.Broadcast(value, lanes)
-
-
-def splat(number: Any, dtype: str, lanes: int) -> Any:
-    dtype = stored_as(dtype)
-    scalar = tir.FloatImm(dtype, float(number)) if dtype.startswith("float") else tir.IntImm(dtype, int(number))
-    return spread(scalar, lanes)
 
 
 def _index(index: Any, lanes: int, stride: Size = 1) -> Any:

@@ -1,4 +1,4 @@
-"""A region's entry, which calls its kernels in order. Weights are packed into one array, in the order of use."""
+"""A region's entry, which calls its kernels in order."""
 
 from __future__ import annotations
 
@@ -10,14 +10,13 @@ from typing import Any
 import numpy as np
 
 from relayx import compat
-from relayx.backends.contract import Subgraph
-from relayx.backends.cpu import workspace
-from relayx.backends.cpu.extents import Size, is_static, shape_of, term
-from relayx.backends.cpu.ops.movement import RESHAPES
-from relayx.backends.cpu.tensors import Input
-from relayx.backends.cpu.views import Constant, Tensor
+from relayx.backends.contract import Program, Subgraph
+from relayx.backends.primitives.extents import Size, is_static, shape_of, term
+from relayx.backends.primitives.frames import Frame, Kernels
+from relayx.backends.primitives.ops.movement import RESHAPES
+from relayx.backends.primitives.views import Tensor
 from relayx.compat import tir
-from relayx.graph.view import Symbolic, Type
+from relayx.graph.view import Symbolic
 
 #: Kernels index with 32 bits, and prefetch beyond what they read.
 _MOST_ELEMENTS = 1 << 30
@@ -48,36 +47,13 @@ class Loop:
         return [list(dict.fromkeys([*kept, *(self.wholes.get(t, t) for t in call.tensors)])) for call in self.calls]
 
 
-def write_entry(region: Subgraph, results: Sequence[Tensor], loops: Sequence[Loop]) -> tuple[Any, list[np.ndarray]]:
-    """The function, and the constants that it takes."""
-    uses = [tensors for loop in loops for tensors in loop.uses()]
-    touched = list(dict.fromkeys(tensor for tensors in uses for tensor in tensors))
-    weights, weight_offsets = _pack([tensor for tensor in touched if isinstance(tensor, Constant)])
-    inner = {tensor for tensor in touched if not isinstance(tensor, Constant | Input)} - set(results)
-    size, offsets = workspace.plan([[tensor for tensor in tensors if tensor in inner] for tensors in uses])
-
-    inputs = [_parameter(f"input{i}", node.type) for i, node in enumerate(region.inputs)]
-    packed = [_parameter("weights", Type(weights.shape, "uint8"))] if weights.size else []
-    kinds = [kind for node in region.outputs for kind in node.type.tensors()]
-    outputs = [_parameter(f"output{i}", kind) for i, kind in enumerate(kinds)]
-    scratch = compat.flat_buffer("workspace", size, "uint8")
-    flat = {
-        buffer: compat.flat_buffer("bytes", math.prod(buffer.shape), "uint8", buffer.data)
-        for buffer in (*inputs, *packed, *outputs)
-    }
+def write_entry(region: Subgraph, results: Sequence[Tensor], loops: Sequence[Loop], kernels: Kernels) -> Program:
+    frame = Frame(region, results, [tensors for loop in loops for tensors in loop.uses()])
 
     def address(part: Tensor, loop: Loop, group: Any) -> Any:
         tensor = loop.wholes.get(part, part)
         start = group * (part.size * np.dtype(part.dtype).itemsize) if loop.groups > 1 and tensor is not part else 0
-        if isinstance(tensor, Input):
-            buffer, offset = flat[inputs[tensor.position]], start
-        elif tensor in weight_offsets:
-            buffer, offset = flat[packed[0]], weight_offsets[tensor]
-        elif tensor in offsets:
-            buffer, offset = scratch, offsets[tensor] + start
-        else:
-            buffer, offset = flat[outputs[results.index(tensor)]], start
-        return tir.address_of(tir.BufferLoad(buffer, [term(offset, "int64")]))
+        return frame.address(tensor, start)
 
     # A kernel that fails has recorded its message, and the workspace must still be given back.
     status = compat.flat_buffer("status", 1, "int32", scope="local")
@@ -92,23 +68,14 @@ def write_entry(region: Subgraph, results: Sequence[Tensor], loops: Sequence[Loo
             steps.append(tir.IfThenElse(failed == 0, step, None))
         return tir.For(group, term(0, "int64"), term(loop.groups, "int64"), tir.ForKind.SERIAL, compat.sequence(steps))
 
-    body = compat.sequence([*map(run, loops)])
-    body = compat.allocate(scratch, body, on_stack=False) if offsets else body
+    body = frame.with_workspace(compat.sequence([*map(run, loops)]))
     rethrow = tir.IfThenElse(failed != 0, tir.Evaluate(tir.tvm_throw_last_error()), None)
     computed = [call.size for loop in loops for call in loop.calls]
-    guards = _guards(region, [*(tensor.size for tensor in touched), *computed])
+    guards = _guards(region, [*(tensor.size for tensor in frame.touched), *computed])
     body = compat.allocate(
         status, tir.SeqStmt([*guards, tir.BufferStore(status, term(0), [0]), body, rethrow]), on_stack=True
     )
-    for buffer, view in flat.items():
-        body = compat.declare(view, buffer.data, body)
-    return tir.PrimFunc([*inputs, *packed, *region.variables, *outputs], body), [weights] if weights.size else []
-
-
-def _parameter(name: str, kind: Type) -> Any:
-    """The caller has checked dynamic extents. Kernels need no more than an element's alignment."""
-    shape = [tir.Var("extent", "int64") if isinstance(extent, str) else extent for extent in kind.shape or ()]
-    return compat.parameter_buffer(name, shape, kind.dtype or "", np.dtype(kind.dtype).itemsize)
+    return frame.program(body, kernels.functions)
 
 
 def _guards(region: Subgraph, sizes: Sequence[Size]) -> Iterator[Any]:
@@ -123,11 +90,3 @@ def _guards(region: Subgraph, sizes: Sequence[Size]) -> Iterator[Any]:
             yield compat.check(tir.EQ(term(old, "int64"), term(new, "int64")), message)
     for size in [*extents.values(), *(term(size, "int64") for size in dict.fromkeys(sizes) if not is_static(size))]:
         yield compat.check(size < _MOST_ELEMENTS, "a tensor would have over 2^30 elements; pass smaller inputs")
-
-
-def _pack(constants: Sequence[Constant]) -> tuple[np.ndarray, dict[Tensor, int]]:
-    offsets = np.cumsum([0, *(workspace.aligned(tensor.data.nbytes) for tensor in constants)]).tolist()
-    packed = np.zeros(offsets[-1], np.uint8)
-    for tensor, offset in zip(constants, offsets, strict=False):
-        packed[offset : offset + tensor.data.nbytes] = tensor.data.view(np.uint8)
-    return packed.reshape(-1, workspace.ALIGNMENT), dict(zip(constants, offsets, strict=False))

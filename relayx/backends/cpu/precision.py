@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from relayx.backends.cpu import bfloat16
-from relayx.backends.cpu.extents import ceil_div, estimate, is_static
-from relayx.backends.cpu.fusion import fuse
 from relayx.backends.cpu.kernels import attention, winograd
 from relayx.backends.cpu.kernels.tiles import product_cycles
 from relayx.backends.cpu.machine import Machine
-from relayx.backends.cpu.tensors import Convolution, Map, Product, needed
-from relayx.backends.cpu.views import Constant, Tensor, constant
+from relayx.backends.primitives.extents import ceil_div, estimate, is_static
+from relayx.backends.primitives.fusion import fuse
+from relayx.backends.primitives.tensors import Convolution, Map, Product, needed
+from relayx.backends.primitives.views import Constant, Tensor, constant
 
 #: To round a vector.
 _ROUNDING_CYCLES = 3

@@ -1,34 +1,26 @@
-"""Turn a region into one TIR module: its kernels, and their entry. Layers that give the same code share a kernel."""
+"""Turn a region into one TIR module: its kernels, and their entry."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
-
-import tvm
-
-from relayx import compat
 from relayx.backends.contract import Program, Subgraph
 from relayx.backends.cpu.emitter import Emitter
 from relayx.backends.cpu.entry import Call, Loop, write_entry
-from relayx.backends.cpu.fusion import Kernel, fuse
-from relayx.backends.cpu.inlining import inline_chains
 from relayx.backends.cpu.kernels import attention, gemm, maps, reductions, windows
 from relayx.backends.cpu.kernels.convolution import emit_convolution
 from relayx.backends.cpu.machine import Machine
 from relayx.backends.cpu.precision import round_operands
-from relayx.backends.cpu.stacking import stack_products
 from relayx.backends.cpu.stretches import lower_in_stretches
-from relayx.backends.cpu.tensors import Assemble, Convolution, Gather, Matmul, Pool, Reduce
-from relayx.graph.view import Node
+from relayx.backends.primitives.frames import Kernels
+from relayx.backends.primitives.fusion import Kernel, fuse, ops_of
+from relayx.backends.primitives.inlining import inline_chains
+from relayx.backends.primitives.stacking import stack_products
+from relayx.backends.primitives.tensors import Assemble, Convolution, Gather, Matmul, Pool, Reduce
 
 
 def generate(region: Subgraph, allow_winograd: bool) -> Program:
     machine = Machine.of(region.target)
     stretches, results = lower_in_stretches(region)
-    functions: dict[Any, Any] = {}
-    by_hash: dict[int, list[Any]] = {}
-    loops = []
+    shared, loops = Kernels(), []
     for stretch in stretches:
         inline_chains(stretch.results)
         stack_products(stretch.results)
@@ -36,32 +28,13 @@ def generate(region: Subgraph, allow_winograd: bool) -> Program:
             round_operands(stretch.results, machine, allow_winograd)
         kernels = attention.join(fuse(stretch.results), stretch.results)
         calls = []
-        for kernel, nodes in zip(kernels, _nodes(region, kernels), strict=True):
+        for kernel, nodes in zip(kernels, ops_of(region, kernels), strict=True):
             e = Emitter(machine)
             kind = _emit(e, kernel, allow_winograd)
-            function = e.function(region.variables)
-            alike = by_hash.setdefault(compat.structural_hash(function), [])
-            name = next((name for name in alike if compat.structural_equal(functions[name], function)), None)
-            if name is None:
-                name = tvm.ir.GlobalVar(f"{kind}_{len(functions)}")
-                functions[name] = function
-                alike.append(name)
+            name = shared.name_of(e.function(region.variables), kind)
             calls.append(Call(name, list(e.tensors), kernel.size, region.mark(kind, nodes) if region.mark else None))
         loops.append(Loop(calls, stretch.groups, stretch.wholes))
-    entry, constants = write_entry(region, results, loops)
-    return Program(tvm.IRModule({tvm.ir.GlobalVar("main"): entry, **functions}), constants, lowered=True)
-
-
-def _nodes(region: Subgraph, kernels: Sequence[Kernel | attention.Attention]) -> list[tuple[Node, ...]]:
-    """The ops of each kernel. One that takes several kernels counts for the first, and for any that do nothing else."""
-    position = {node: index for index, node in enumerate(region.nodes)}
-    counted: set[Node] = set()
-    found = []
-    for kernel in kernels:
-        nodes = {node for member in kernel.members for node in member.nodes}
-        found.append(tuple(sorted(nodes - counted or nodes, key=position.__getitem__)))
-        counted |= nodes
-    return found
+    return write_entry(region, results, loops, shared)
 
 
 def _emit(e: Emitter, kernel: Kernel | attention.Attention, allow_winograd: bool) -> str:

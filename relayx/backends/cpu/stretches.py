@@ -10,9 +10,10 @@ from functools import partial
 from typing import Any
 
 from relayx.backends.contract import Subgraph
-from relayx.backends.cpu import batches, tensors
-from relayx.backends.cpu.lowering import input_views, lower, lower_nodes, stored
-from relayx.backends.cpu.views import Tensor, View, constant
+from relayx.backends.cpu import batches
+from relayx.backends.primitives import tensors
+from relayx.backends.primitives.lowering import input_views, lower, lower_nodes, stored
+from relayx.backends.primitives.views import Tensor, View, constant
 from relayx.graph.view import Node, Type
 
 

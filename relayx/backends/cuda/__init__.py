@@ -1,4 +1,4 @@
-"""The `cuda` back end: the CPU back end's primitives and fusion, with kernels written as thread-bound TIR."""
+"""The `cuda` back end: the shared primitives, with kernels written as thread-bound TIR."""
 
 from relayx.backends.contract import Backend
 from relayx.backends.cuda.lowering import CHECKS

@@ -14,9 +14,9 @@ import numpy as np
 import tvm
 
 from relayx import compat
-from relayx.backends.cpu.extents import ceil_div, term
-from relayx.backends.cpu.views import Tensor
 from relayx.backends.cuda.gpu import VECTOR_BYTES, Gpu
+from relayx.backends.primitives.extents import ceil_div, term
+from relayx.backends.primitives.views import Tensor
 from relayx.compat import tir
 
 _STORED_AS = {"bool": "uint8", "float16": "uint16"}

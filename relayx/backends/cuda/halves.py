@@ -13,9 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from relayx.backends.cpu.tensors import Assemble, Gather, Map, Product, identity, needed
-from relayx.backends.cpu.views import Constant, Tensor, View, constant, leaves
 from relayx.backends.cuda.emitter import computed_as, from_half, to_half
+from relayx.backends.primitives.tensors import Assemble, Gather, Map, Product, identity, needed
+from relayx.backends.primitives.views import Constant, Tensor, View, constant, leaves
 from relayx.graph.view import Node, Type
 
 

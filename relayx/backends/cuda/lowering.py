@@ -7,13 +7,13 @@ from dataclasses import replace
 from functools import partial
 
 from relayx.backends.contract import Check, Subgraph
-from relayx.backends.cpu.lowering import input_views, lower_nodes, stored
-from relayx.backends.cpu.ops import OPS
-from relayx.backends.cpu.ops.table import Op
-from relayx.backends.cpu.tensors import Reduce, needed
-from relayx.backends.cpu.views import Tensor
 from relayx.backends.cuda.emitter import computed_as
 from relayx.backends.cuda.halves import Halves
+from relayx.backends.primitives.lowering import input_views, lower_nodes, stored
+from relayx.backends.primitives.ops import OPS
+from relayx.backends.primitives.ops.table import Op
+from relayx.backends.primitives.tensors import Reduce, needed
+from relayx.backends.primitives.views import Tensor
 from relayx.graph.forms import Match
 
 #: A reduction with no more results and no fewer terms than these would leave most of the GPU idle.

@@ -16,13 +16,13 @@ from dataclasses import dataclass
 from typing import Any, cast
 
 from relayx.backends.cpu.emitter import Emitter
-from relayx.backends.cpu.extents import Size, estimate
-from relayx.backends.cpu.fusion import Kernel
 from relayx.backends.cpu.kernels.gemm import TiledProduct
 from relayx.backends.cpu.kernels.reductions import emit_rows
 from relayx.backends.cpu.kernels.tiles import Blocks, Tiling
-from relayx.backends.cpu.tensors import Matmul
-from relayx.backends.cpu.views import Tensor, View, divide
+from relayx.backends.primitives.extents import Size, estimate
+from relayx.backends.primitives.fusion import Kernel
+from relayx.backends.primitives.tensors import Matmul
+from relayx.backends.primitives.views import Tensor, View, divide
 
 _TILES = 4
 

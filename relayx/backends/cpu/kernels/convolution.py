@@ -1,13 +1,13 @@
 """Choose how to compute a convolution: channel by channel, by Winograd's method, or as one matrix product."""
 
-from relayx.backends.cpu import tensors
 from relayx.backends.cpu.emitter import Emitter
-from relayx.backends.cpu.extents import estimate, is_static
-from relayx.backends.cpu.fusion import Kernel
 from relayx.backends.cpu.kernels import gemm, windows, winograd
 from relayx.backends.cpu.kernels.maps import emit_assemble
-from relayx.backends.cpu.tensors import Assemble, Convolution
-from relayx.backends.cpu.views import View, constant, merged
+from relayx.backends.primitives import tensors
+from relayx.backends.primitives.extents import estimate, is_static
+from relayx.backends.primitives.fusion import Kernel
+from relayx.backends.primitives.tensors import Assemble, Convolution
+from relayx.backends.primitives.views import View, constant, merged
 
 
 def emit_convolution(e: Emitter, kernel: Kernel, tensor: Convolution, allow_winograd: bool) -> str:

@@ -14,13 +14,14 @@ from typing import Any
 import numpy as np
 
 from relayx.backends.cpu import bfloat16
-from relayx.backends.cpu.emitter import Emitter, splat
-from relayx.backends.cpu.extents import Size, ceil_div, estimate, is_static, larger, term
-from relayx.backends.cpu.fusion import Kernel
+from relayx.backends.cpu.emitter import Emitter
 from relayx.backends.cpu.kernels.maps import Epilogue
 from relayx.backends.cpu.kernels.tiles import LINE, Prefetch, Tile, Tiling, pack
 from relayx.backends.cpu.machine import Machine
-from relayx.backends.cpu.views import Constant, Tensor, View, constant, divide, merged
+from relayx.backends.primitives.extents import Size, ceil_div, estimate, is_static, larger, term
+from relayx.backends.primitives.fusion import Kernel
+from relayx.backends.primitives.values import splat
+from relayx.backends.primitives.views import Constant, Tensor, View, constant, divide, merged
 from relayx.compat import tir
 
 #: An epilogue with more operations than this is a loop over the tile, not a copy for each register.

@@ -15,11 +15,12 @@ from dataclasses import replace
 from typing import Any
 
 from relayx import compat
-from relayx.backends.cpu.emitter import Emitter, splat
-from relayx.backends.cpu.extents import Size, ceil_div, estimate, is_static, term
-from relayx.backends.cpu.fusion import Kernel
-from relayx.backends.cpu.tensors import Assemble, Gather, Map
-from relayx.backends.cpu.views import Constant, Tensor, View, divide, longest_rows
+from relayx.backends.cpu.emitter import Emitter
+from relayx.backends.primitives.extents import Size, ceil_div, estimate, is_static, term
+from relayx.backends.primitives.fusion import Kernel
+from relayx.backends.primitives.tensors import Assemble, Gather, Map
+from relayx.backends.primitives.values import splat
+from relayx.backends.primitives.views import Constant, Tensor, View, divide, longest_rows
 from relayx.compat import tir
 
 #: Elements of a row that one task takes.

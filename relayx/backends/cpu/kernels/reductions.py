@@ -8,49 +8,22 @@ Across rows (global pooling, channels-last), each task sums a few vectors of col
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-import numpy as np
-
-from relayx.backends.cpu import functions
-from relayx.backends.cpu.emitter import Emitter, Memory, splat, spread, vector_type
-from relayx.backends.cpu.extents import Size, ceil_div, estimate, is_static
-from relayx.backends.cpu.fusion import Kernel
+from relayx.backends.cpu.emitter import Emitter, Memory
 from relayx.backends.cpu.kernels.maps import Epilogue, read
-from relayx.backends.cpu.tensors import Map, Reduce
-from relayx.backends.cpu.views import Tensor, View, divide, position
+from relayx.backends.primitives.accumulation import Accumulator
+from relayx.backends.primitives.extents import ceil_div, estimate, is_static
+from relayx.backends.primitives.fusion import Kernel
+from relayx.backends.primitives.tensors import Map, Reduce
+from relayx.backends.primitives.values import spread
+from relayx.backends.primitives.views import Tensor, View, divide, position
 
 _ACCUMULATORS = 4
-#: A float32 accumulator that takes more terms than this would lose digits, so it is widened.
-_LONGEST_SUM = 1024
 #: The longest row of which costly values are kept on the stack between passes.
 _LONGEST_KEPT = 1 << 14
-
-
-class Accumulator:
-    """How a kind of reduction starts and goes on."""
-
-    def __init__(self, e: Emitter, kind: str, dtype: str, terms: Size = 1) -> None:
-        self._e, self._kind, self._result = e, kind, dtype
-        is_long = not is_static(terms) or terms > _LONGEST_SUM
-        self.dtype = "float64" if (kind, dtype) == ("sum", "float32") and is_long else dtype
-
-    def start(self, lanes: int) -> Any:
-        is_float = self.dtype.startswith("float")
-        low, high = (-math.inf, math.inf) if is_float else (np.iinfo(self.dtype).min, np.iinfo(self.dtype).max)
-        return splat({"sum": 0, "prod": 1, "max": low, "min": high}[self._kind], self.dtype, lanes)
-
-    def combine(self, first: Any, second: Any) -> Any:
-        return self._e.let(functions.COMBINE[self._kind](self._e, self._e.let(first), self._e.let(second)))
-
-    def add(self, totals: Memory, index: Any, value: Any, lanes: int) -> None:
-        totals.store(index, self.combine(totals.load(index, lanes), value.astype(vector_type(self.dtype, lanes))))
-
-    def result(self, total: Any, lanes: int) -> Any:
-        return total.astype(vector_type(self._result, lanes))
 
 
 def emit_across(e: Emitter, kernel: Kernel, tensor: Reduce) -> None:

@@ -17,10 +17,11 @@ from typing import Any
 import numpy as np
 
 from relayx.backends.cpu import bfloat16
-from relayx.backends.cpu.emitter import Emitter, Memory, spread
-from relayx.backends.cpu.extents import Size, ceil_div, estimate, is_static, term
+from relayx.backends.cpu.emitter import Emitter, Memory
 from relayx.backends.cpu.machine import Machine
-from relayx.backends.cpu.views import Tensor, View, position
+from relayx.backends.primitives.extents import Size, ceil_div, estimate, is_static, term
+from relayx.backends.primitives.values import spread
+from relayx.backends.primitives.views import Tensor, View, position
 from relayx.compat import tir
 
 #: float32 values in a cache line.

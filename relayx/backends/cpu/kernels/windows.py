@@ -18,13 +18,14 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
-from relayx.backends.cpu.emitter import Emitter, splat
-from relayx.backends.cpu.extents import is_static, term
-from relayx.backends.cpu.fusion import Kernel
+from relayx.backends.cpu.emitter import Emitter
 from relayx.backends.cpu.kernels.maps import Epilogue
-from relayx.backends.cpu.kernels.reductions import Accumulator
-from relayx.backends.cpu.tensors import Convolution, Pool, Window
-from relayx.backends.cpu.views import View, constant, divide
+from relayx.backends.primitives.accumulation import Accumulator
+from relayx.backends.primitives.extents import is_static, term
+from relayx.backends.primitives.fusion import Kernel
+from relayx.backends.primitives.tensors import Convolution, Pool, Window
+from relayx.backends.primitives.values import splat
+from relayx.backends.primitives.views import View, constant, divide
 from relayx.compat import tir
 
 _MOST_PIXELS = 8

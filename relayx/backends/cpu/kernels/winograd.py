@@ -20,15 +20,16 @@ from typing import Any
 
 import numpy as np
 
-from relayx.backends.cpu.emitter import Emitter, splat, spread, vector_type
-from relayx.backends.cpu.extents import Size, ceil_div, estimate, is_static, term
-from relayx.backends.cpu.fusion import Kernel
+from relayx.backends.cpu.emitter import Emitter
 from relayx.backends.cpu.kernels import tiles
 from relayx.backends.cpu.kernels.maps import Epilogue
 from relayx.backends.cpu.kernels.tiles import LINE, Tiling
 from relayx.backends.cpu.machine import Machine
-from relayx.backends.cpu.tensors import Convolution
-from relayx.backends.cpu.views import Tensor, View, constant, divide, merged
+from relayx.backends.primitives.extents import Size, ceil_div, estimate, is_static, term
+from relayx.backends.primitives.fusion import Kernel
+from relayx.backends.primitives.tensors import Convolution
+from relayx.backends.primitives.values import splat, spread, vector_type
+from relayx.backends.primitives.views import Tensor, View, constant, divide, merged
 from relayx.compat import tir
 
 #: F(4, 3) interpolates at 0, +-_A, +-_B and infinity. These give under half the rounding error of 1 and 2.

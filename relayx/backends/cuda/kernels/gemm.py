@@ -18,11 +18,6 @@ from typing import Any
 
 import numpy as np
 
-from relayx.backends.cpu.emitter import splat
-from relayx.backends.cpu.extents import ceil_div, term
-from relayx.backends.cpu.fusion import Kernel
-from relayx.backends.cpu.tensors import Map, Matmul, Product
-from relayx.backends.cpu.views import Tensor, position
 from relayx.backends.cuda.emitter import Emitter, Launches, Memory, all_of, below, clamped
 from relayx.backends.cuda.gpu import WARP
 from relayx.backends.cuda.kernels.maps import Epilogue, Vector, each, load, widest
@@ -31,6 +26,11 @@ from relayx.backends.cuda.kernels.reductions import accumulator_for, across_lane
 from relayx.backends.cuda.kernels.tiling import PADDING, WARPS, Tiling
 from relayx.backends.cuda.kernels.warps import PlainWarp, TensorWarp
 from relayx.backends.cuda.kernels.windows import within
+from relayx.backends.primitives.extents import ceil_div, term
+from relayx.backends.primitives.fusion import Kernel
+from relayx.backends.primitives.tensors import Map, Matmul, Product
+from relayx.backends.primitives.values import splat
+from relayx.backends.primitives.views import Tensor, position
 from relayx.compat import tir
 
 _THREADS = WARPS * WARP

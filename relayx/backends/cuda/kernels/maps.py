@@ -11,13 +11,13 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from relayx.backends.cpu.emitter import splat
-from relayx.backends.cpu.extents import ceil_div, term
-from relayx.backends.cpu.fusion import Kernel
-from relayx.backends.cpu.tensors import Assemble, Gather, Map
-from relayx.backends.cpu.views import Constant, Tensor, View, longest_rows
 from relayx.backends.cuda.emitter import Emitter, Launches, below, computed_as
 from relayx.backends.cuda.gpu import Gpu
+from relayx.backends.primitives.extents import ceil_div, term
+from relayx.backends.primitives.fusion import Kernel
+from relayx.backends.primitives.tensors import Assemble, Gather, Map
+from relayx.backends.primitives.values import splat
+from relayx.backends.primitives.views import Constant, Tensor, View, longest_rows
 from relayx.compat import tir
 
 THREADS = 128

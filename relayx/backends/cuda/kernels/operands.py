@@ -10,11 +10,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from relayx.backends.cpu.tensors import Convolution, Product
-from relayx.backends.cpu.views import Axis, View, constant, merged
 from relayx.backends.cuda.gpu import VECTOR_BYTES
 from relayx.backends.cuda.kernels.maps import is_dense
 from relayx.backends.cuda.kernels.windows import overhangs
+from relayx.backends.primitives.tensors import Convolution, Product
+from relayx.backends.primitives.views import Axis, View, constant, merged
 
 
 @dataclass(frozen=True)

@@ -13,14 +13,14 @@ from collections.abc import Iterator
 from typing import Any, cast
 
 from relayx import compat
-from relayx.backends.cpu.extents import ceil_div
-from relayx.backends.cpu.fusion import Kernel
-from relayx.backends.cpu.kernels.reductions import Accumulator
-from relayx.backends.cpu.tensors import Map, Reduce
-from relayx.backends.cpu.views import Tensor, View, position
 from relayx.backends.cuda.emitter import Emitter, Launches, all_of, below, clamped, computed_as
 from relayx.backends.cuda.gpu import WARP
 from relayx.backends.cuda.kernels.maps import THREADS, Epilogue, Vector, apply, read, widest
+from relayx.backends.primitives.accumulation import Accumulator
+from relayx.backends.primitives.extents import ceil_div
+from relayx.backends.primitives.fusion import Kernel
+from relayx.backends.primitives.tensors import Map, Reduce
+from relayx.backends.primitives.views import Tensor, View, position
 from relayx.compat import tir
 
 _MOST_THREADS = 256

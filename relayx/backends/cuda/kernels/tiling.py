@@ -10,8 +10,8 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from relayx.backends.cpu.extents import ceil_div
 from relayx.backends.cuda.gpu import SHARED_BYTES, WARP, Gpu
+from relayx.backends.primitives.extents import ceil_div
 
 WARPS = 4
 #: Words after each line of a tile in shared memory, which put eight neighbouring lines in different banks.

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from relayx.backends.cpu.emitter import splat
 from relayx.backends.cuda.emitter import Emitter, Memory
 from relayx.backends.cuda.gpu import WARP
 from relayx.backends.cuda.kernels.tiling import PADDING, Tiling
+from relayx.backends.primitives.values import splat
 from relayx.compat import tir
 
 

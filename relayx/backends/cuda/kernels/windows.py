@@ -10,14 +10,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from relayx.backends.cpu.emitter import splat
-from relayx.backends.cpu.extents import term
-from relayx.backends.cpu.fusion import Kernel
-from relayx.backends.cpu.tensors import Convolution, Pool, Window
-from relayx.backends.cpu.views import View, constant
 from relayx.backends.cuda.emitter import Emitter, Launches, all_of
 from relayx.backends.cuda.kernels.maps import Epilogue, Vector, each, load
 from relayx.backends.cuda.kernels.reductions import accumulator_for
+from relayx.backends.primitives.extents import term
+from relayx.backends.primitives.fusion import Kernel
+from relayx.backends.primitives.tensors import Convolution, Pool, Window
+from relayx.backends.primitives.values import splat
+from relayx.backends.primitives.views import View, constant
 
 #: The innermost axes of a window are unrolled while they have no more taps than this.
 _MOST_UNROLLED = 9

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from relayx.backends.cpu.extents import NotStatic, estimate, require_equal, shape_of
-from relayx.backends.cpu.tensors import placeholder
-from relayx.backends.cpu.views import leaves
+from relayx.backends.primitives.extents import NotStatic, estimate, require_equal, shape_of
+from relayx.backends.primitives.tensors import placeholder
+from relayx.backends.primitives.views import leaves
 from relayx.graph.forms import Match
 from relayx.graph.view import Node
 

@@ -8,10 +8,10 @@ An elementwise graph is then one loop with nothing stored on the way, whatever v
 from collections.abc import Sequence
 from dataclasses import replace
 
-from relayx.backends.cpu.extents import is_static
-from relayx.backends.cpu.fusion import MOST_MEMBERS, fuse
-from relayx.backends.cpu.tensors import Map
-from relayx.backends.cpu.views import Tensor, View, merged
+from relayx.backends.primitives.extents import is_static
+from relayx.backends.primitives.fusion import MOST_MEMBERS, fuse
+from relayx.backends.primitives.tensors import Map
+from relayx.backends.primitives.views import Tensor, View, merged
 
 
 def inline_chains(results: Sequence[Tensor]) -> None:

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from relayx.backends.cpu.extents import Size
-from relayx.backends.cpu.tensors import Window
+from relayx.backends.primitives.extents import Size
+from relayx.backends.primitives.tensors import Window
 from relayx.graph.view import Node
 
 

@@ -6,10 +6,10 @@ from itertools import accumulate
 
 import numpy as np
 
-from relayx.backends.cpu import tensors
-from relayx.backends.cpu.extents import Size, Span, estimate, is_static, larger, require_static, shape_of
-from relayx.backends.cpu.ops.table import ANY, is_known, lowers
-from relayx.backends.cpu.views import View, constant, merged
+from relayx.backends.primitives import tensors
+from relayx.backends.primitives.extents import Size, Span, estimate, is_static, larger, require_static, shape_of
+from relayx.backends.primitives.ops.table import ANY, is_known, lowers
+from relayx.backends.primitives.views import View, constant, merged
 from relayx.graph.view import Node
 
 RESHAPES = ("reshape", "squeeze", "expand_dims", "flatten", "nn.batch_flatten", "reshape_like", "copy")

@@ -8,8 +8,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from relayx.backends.cpu.tensors import Map, Matmul, needed
-from relayx.backends.cpu.views import Tensor, View, constant
+from relayx.backends.primitives.tensors import Map, Matmul, needed
+from relayx.backends.primitives.views import Tensor, View, constant
 
 
 def stack_products(results: Sequence[Tensor]) -> None:

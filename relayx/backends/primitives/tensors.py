@@ -13,8 +13,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from relayx.backends.cpu.extents import Size, Span, broadcast_shapes, require_equal, require_static, shape_of
-from relayx.backends.cpu.views import Constant, Tensor, View, constant
+from relayx.backends.primitives.extents import Size, Span, broadcast_shapes, require_equal, require_static, shape_of
+from relayx.backends.primitives.views import Constant, Tensor, View, constant
 from relayx.graph.view import Type
 
 

@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from relayx.backends.cpu import functions
-from relayx.backends.cpu.extents import broadcast_shapes, is_static
-from relayx.backends.cpu.functions import like, truth
-from relayx.backends.cpu.ops.table import ANY, FLOAT, NUMBER, is_known, lowers
-from relayx.backends.cpu.tensors import Product, elementwise, reshape
-from relayx.backends.cpu.views import View, constant
+from relayx.backends.primitives import functions
+from relayx.backends.primitives.extents import broadcast_shapes, is_static
+from relayx.backends.primitives.functions import like, truth
+from relayx.backends.primitives.ops.table import ANY, FLOAT, NUMBER, is_known, lowers
+from relayx.backends.primitives.tensors import Product, elementwise, reshape
+from relayx.backends.primitives.views import View, constant
 from relayx.compat import tir
 from relayx.graph.view import Node
 

@@ -5,14 +5,14 @@ import math
 
 import numpy as np
 
-from relayx.backends.cpu import functions, tensors
-from relayx.backends.cpu.extents import is_static, require_static, shape_of
-from relayx.backends.cpu.ops import layouts
-from relayx.backends.cpu.ops.arithmetic import divide
-from relayx.backends.cpu.ops.normalisation import divided_by_count
-from relayx.backends.cpu.ops.table import lowers
-from relayx.backends.cpu.tensors import Pool, Window
-from relayx.backends.cpu.views import View, constant
+from relayx.backends.primitives import functions, tensors
+from relayx.backends.primitives.extents import is_static, require_static, shape_of
+from relayx.backends.primitives.ops import layouts
+from relayx.backends.primitives.ops.arithmetic import divide
+from relayx.backends.primitives.ops.normalisation import divided_by_count
+from relayx.backends.primitives.ops.table import lowers
+from relayx.backends.primitives.tensors import Pool, Window
+from relayx.backends.primitives.views import View, constant
 from relayx.graph.view import Node
 
 _NAMES = [f"{kind}_pool{rank}d" for kind in ("max", "avg") for rank in (1, 2, 3)]

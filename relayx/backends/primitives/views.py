@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from relayx.backends.cpu.extents import Size, Span, divides, estimate, gcd, is_static, require_equal, term
+from relayx.backends.primitives.extents import Size, Span, divides, estimate, gcd, is_static, require_equal, term
 from relayx.compat import tir
 from relayx.graph.view import Node
 

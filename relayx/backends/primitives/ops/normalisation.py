@@ -5,13 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from relayx.backends.cpu import functions
-from relayx.backends.cpu.emitter import lanes_of, spread
-from relayx.backends.cpu.extents import Size, is_static, require_static, shape_of, term
-from relayx.backends.cpu.ops.arithmetic import add, along, divide, multiply, subtract
-from relayx.backends.cpu.ops.table import NUMBER, lowers
-from relayx.backends.cpu.tensors import elementwise, reduce, reshape
-from relayx.backends.cpu.views import View, constant
+from relayx.backends.primitives import functions
+from relayx.backends.primitives.extents import Size, is_static, require_static, shape_of, term
+from relayx.backends.primitives.ops.arithmetic import add, along, divide, multiply, subtract
+from relayx.backends.primitives.ops.table import NUMBER, lowers
+from relayx.backends.primitives.tensors import elementwise, reduce, reshape
+from relayx.backends.primitives.values import lanes_of, spread
+from relayx.backends.primitives.views import View, constant
 from relayx.compat import tir
 from relayx.graph.view import Node
 

@@ -10,10 +10,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
-from relayx.backends.cpu.extents import Size, divides
-from relayx.backends.cpu.tensors import Assemble, Convolution, Gather, Map, Matmul, Pool, Reduce, needed
-from relayx.backends.cpu.views import Tensor, View, longest_rows, merged
+from relayx.backends.contract import Subgraph
+from relayx.backends.primitives.extents import Size, divides
+from relayx.backends.primitives.tensors import Assemble, Convolution, Gather, Map, Matmul, Pool, Reduce, needed
+from relayx.backends.primitives.views import Tensor, View, longest_rows, merged
+from relayx.graph.view import Node
 
 #: Keeps generated functions to a size that compiles quickly.
 MOST_MEMBERS = 96
@@ -153,3 +156,15 @@ def _can_absorb(kernel: Kernel, chain: Kernel, reader: Tensor, home: dict[Tensor
         and all(view.is_whole for view in reader.operands if home.get(view.base) is chain)
         and all(_has_rows(view, kernel.columns) for view in chain.outside_views())
     )
+
+
+def ops_of(region: Subgraph, kernels: Sequence[Any]) -> list[tuple[Node, ...]]:
+    """The ops of each kernel. One that takes several kernels counts for the first, and for any that do nothing else."""
+    position = {node: index for index, node in enumerate(region.nodes)}
+    counted: set[Node] = set()
+    found = []
+    for kernel in kernels:
+        nodes = {node for member in kernel.members for node in member.nodes}
+        found.append(tuple(sorted(nodes - counted or nodes, key=position.__getitem__)))
+        counted |= nodes
+    return found

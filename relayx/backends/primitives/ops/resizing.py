@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from relayx.backends.cpu import tensors
-from relayx.backends.cpu.extents import require_static, shape_of
-from relayx.backends.cpu.ops import layouts
-from relayx.backends.cpu.ops.arithmetic import along
-from relayx.backends.cpu.ops.table import lowers
-from relayx.backends.cpu.views import View, constant
+from relayx.backends.primitives import tensors
+from relayx.backends.primitives.extents import require_static, shape_of
+from relayx.backends.primitives.ops import layouts
+from relayx.backends.primitives.ops.arithmetic import along
+from relayx.backends.primitives.ops.table import lowers
+from relayx.backends.primitives.views import View, constant
 from relayx.graph.view import Node
 
 _MODES = ("half_pixel", "pytorch_half_pixel", "align_corners", "asymmetric")

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from relayx.backends.cpu.extents import Size, ceil_div, estimate, term
-from relayx.backends.cpu.views import Tensor
+from relayx.backends.primitives.extents import Size, ceil_div, estimate, term
+from relayx.backends.primitives.views import Tensor
 
 ALIGNMENT = 64
 

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from relayx.backends.contract import Subgraph
-from relayx.backends.cpu.ops import OPS
-from relayx.backends.cpu.tensors import Input, Map, Product, identity, placeholder
-from relayx.backends.cpu.views import Constant, Tensor, constant, leaves
+from relayx.backends.primitives.ops import OPS
+from relayx.backends.primitives.tensors import Input, Map, Product, identity, placeholder
+from relayx.backends.primitives.views import Constant, Tensor, constant, leaves
 from relayx.graph.view import Node
 
 

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from relayx.backends.cpu import tensors
-from relayx.backends.cpu.extents import Size, Span, broadcast_shapes, require_equal, require_static, shape_of
-from relayx.backends.cpu.ops import layouts
-from relayx.backends.cpu.ops.table import lowers
-from relayx.backends.cpu.tensors import Convolution, Matmul, Window
-from relayx.backends.cpu.views import View, constant
+from relayx.backends.primitives import tensors
+from relayx.backends.primitives.extents import Size, Span, broadcast_shapes, require_equal, require_static, shape_of
+from relayx.backends.primitives.ops import layouts
+from relayx.backends.primitives.ops.table import lowers
+from relayx.backends.primitives.tensors import Convolution, Matmul, Window
+from relayx.backends.primitives.views import View, constant
 from relayx.graph.view import Node
 
 #: An image with no more channels than this is read in whatever layout it has.
