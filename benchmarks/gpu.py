@@ -45,33 +45,30 @@ def _compressible(model: onnx.ModelProto) -> None:
             tensor.CopyFrom(numpy_helper.from_array(plain, tensor.name))
 
 
-def _write(folder: Path, case: Case, model: Any, is_timed: bool, precision: str) -> None:
+def _write(folder: Path, case: Case, model: Any, eager: str | None, precision: str) -> None:
+    """`eager` names the model of `gpu_eager` that it is timed beside, if any."""
     folder.mkdir(parents=True)
     expected = onnxruntime.InferenceSession(case.source.SerializeToString()).run(None, case.feed)
     np.savez_compressed(folder / "feed.npz", **case.feed)
     np.savez_compressed(folder / "expected.npz", *expected)
-    (folder / "case.json").write_text(json.dumps({"tolerance": case.tolerance, "precision": precision}))
+    (folder / "case.json").write_text(json.dumps({"tolerance": case.tolerance, "precision": precision, "eager": eager}))
     model.save(plain := folder / "model.rx")
     with plain.open("rb") as source, gzip.open(folder / "model.rx.gz", "wb", 4) as packed:
         shutil.copyfileobj(source, packed)
     plain.unlink()
-    if is_timed:  # PyTorch needs the graph, but not its weights.
-        for tensor in case.source.graph.initializer:
-            tensor.raw_data = bytes(len(tensor.raw_data)) if len(tensor.raw_data) > 64 else tensor.raw_data
-        (folder / "graph.onnx.gz").write_bytes(gzip.compress(case.source.SerializeToString(), 4))
 
 
 def _write_models(folder: Path, target: Any, precision: str, names: list[str]) -> None:
     for name, make in CASES.items():
         case = make()
-        _write(folder / "models" / name, case, case.compile(target), False, "float32")
+        _write(folder / "models" / name, case, case.compile(target), None, "float32")
     for name in names:
         print(f"compiling {name}", flush=True)
         source, feed = _TIMED[name]()
         _compressible(source)
         model = relayx.compile(source, feed, target=target, precision=precision)
         case = Case(source, feed, ["cuda"], tolerance=1e-4 if precision == "float32" else 2e-2)
-        _write(folder / "models" / f"{name}, timed", case, model, True, precision)
+        _write(folder / "models" / f"{name}, timed", case, model, name, precision)
 
 
 def _write_runtime(folder: Path, python: str) -> None:

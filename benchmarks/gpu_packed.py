@@ -1,7 +1,7 @@
 """Check and time the models that `benchmarks.gpu` has compiled. It uses TVM's runtime alone.
 
 A time is that of one call on tensors that are on the GPU, until its results are complete. relayx and eager PyTorch
-take turns, and the speed-up is the median of the rounds' ratios.
+take turns, and the speed-up is the median of the rounds' ratios. PyTorch may use TF32 only where relayx may.
 """
 
 import gzip
@@ -19,14 +19,15 @@ import numpy as np
 import torch  # First, since it brings libcudart where there is no toolkit.
 
 import relayx
+from benchmarks.gpu_eager import EAGER
 
 _ROUNDS, _CALLS = 9, 50
 
 
-def _unpacked(path: Path, read: Callable[[Path], Any]) -> Any:
+def _load(path: Path) -> relayx.Model:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, path.stem).write_bytes(gzip.decompress(path.read_bytes()))
-        return read(Path(folder, path.stem))
+        return relayx.Model.load(Path(folder, path.stem))
 
 
 def _error(results: Any, expected: list[np.ndarray]) -> float:
@@ -44,16 +45,8 @@ def _seconds(call: Callable[[], Any]) -> float:
     return statistics.median(times)
 
 
-def _race(folder: Path, model: Any, feed: dict[str, np.ndarray], precision: str) -> str:
-    tensors = [torch.tensor(feed[port.name]).cuda() for port in model.inputs]
-    try:
-        from benchmarks.pytorch import equivalent
-
-        eager = _unpacked(folder / "graph.onnx.gz", equivalent).cuda()
-    except ImportError as error:
-        return f"{1e3 * _seconds(lambda: model.on_device(*tensors)):.3f} ms; eager PyTorch needs {error.name}"
-    for weights in eager.parameters():
-        weights.data.normal_(0, weights[0].numel() ** -0.5) if weights.ndim > 1 else weights.data.fill_(1)
+def _race(model: relayx.Model, eager: Any, feed: dict[str, np.ndarray], precision: str) -> str:
+    tensors, eager = [torch.tensor(feed[port.name]).cuda() for port in model.inputs], eager.eval().cuda()
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = precision != "float32"
     with torch.inference_mode():
         calls = [lambda: model.on_device(*tensors), lambda: (eager(*tensors), torch.cuda.synchronize())]
@@ -62,23 +55,27 @@ def _race(folder: Path, model: Any, feed: dict[str, np.ndarray], precision: str)
     return f"{ours:.3f} ms, eager {theirs:.3f} ms, speed-up {statistics.median(b / a for a, b in rounds):.2f}"
 
 
+def _check(folder: Path) -> tuple[bool, str]:
+    """Whether the model is right, and what to say of it."""
+    case, feed = json.loads((folder / "case.json").read_text()), dict(np.load(folder / "feed.npz"))
+    model = _load(folder / "model.rx.gz")
+    error = _error(model(**feed), list(np.load(folder / "expected.npz").values()))
+    if not error <= case["tolerance"]:
+        return False, f"WRONG, error {error:.1e}"
+    times = f"; {_race(model, EAGER[case['eager']](), feed, case['precision'])}" if case["eager"] else ""
+    return True, f"right, error {error:.1e}{times}"
+
+
 def main() -> None:
     os.environ["TVM_FFI_DISABLE_TORCH_C_DLPACK"] = "1"  # It would compile an extension first.
     failures = 0
     for folder in sorted(Path(sys.argv[1] if len(sys.argv) > 1 else ".", "models").iterdir()):
-        case, feed = json.loads((folder / "case.json").read_text()), dict(np.load(folder / "feed.npz"))
         try:
-            model = _unpacked(folder / "model.rx.gz", relayx.Model.load)
-            error = _error(model(**feed), list(np.load(folder / "expected.npz").values()))
+            is_right, text = _check(folder)
         except relayx.Error as problem:
-            print(f"{folder.name}: FAILED: {problem}")
-            failures += 1
-            continue
-        is_right = error <= case["tolerance"]
+            is_right, text = False, f"FAILED: {problem}"
         failures += not is_right
-        is_timed = is_right and (folder / "graph.onnx.gz").exists()
-        times = f"; {_race(folder, model, feed, case['precision'])}" if is_timed else ""
-        print(f"{folder.name}: {'right' if is_right else 'WRONG'}, error {error:.1e}{times}", flush=True)
+        print(f"{folder.name}: {text}", flush=True)
     sys.exit(bool(failures))
 
 
