@@ -52,6 +52,15 @@ def mixed() -> Case:
     return Case(*g.model({"x": g.random(1, 3, 6, 6)}, y), ["mine", "cpu", "mine"], [mine, "cpu"])
 
 
+def lookup() -> Case:
+    """The CPU comes first, and alone reads an input. TVM's schedules check indices, and have a softmax."""
+    g = Graph()
+    y = g.op("Softmax", g.op("Gather", g.op("Tanh", "x"), "rows"), axis=-1)
+    mine = relayx.Backend("mine", ops=["take", "nn.softmax"], target="cuda")
+    feed = {"x": g.random(5, 7), "rows": np.array([4, -2, 0])}
+    return Case(*g.model(feed, y), ["cpu", "cpu", "mine"], [mine, "cpu"])
+
+
 def _with_a_host_op() -> Case:
     g = Graph()
     x = g.op("Relu", g.dense("x", 9, 6))
@@ -65,5 +74,6 @@ CASES: dict[str, Callable[[], Case]] = {
     "tensor cores": _tensor_cores,
     "attention": _attention,
     "mixed": mixed,
+    "lookup": lookup,
     "with a host op": _with_a_host_op,
 }

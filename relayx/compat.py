@@ -27,7 +27,7 @@ else:
     from tvm.runtime import tensor as _tensor
     from tvm.s_tir import Schedule
     from tvm_ffi import ObjectConvertible as Convertible
-    from tvm_ffi import register_error, structural_equal, structural_hash
+    from tvm_ffi import register_error, structural_equal, structural_hash, structural_walk
 
     NOALIAS = "tirx.noalias"
     register_function = tvm.register_global_func
@@ -177,6 +177,13 @@ def fail(message: Any) -> Any:
     name, kind = ("TVMAPISetLastError", []) if HAS_RELAY else ("TVMFFIErrorSetRaisedFromCStr", ["RuntimeError"])
     record = tir.call_extern("int32", name, *kind, message)
     return tir.SeqStmt([tir.Evaluate(record), tir.Evaluate(tir.tvm_throw_last_error())])
+
+
+def statements(body: Any) -> list[Any]:
+    """All those of a TIR body, however deep."""
+    found: list[Any] = []
+    (tir.stmt_functor.post_order_visit if HAS_RELAY else structural_walk)(body, found.append)
+    return [item for item in found if isinstance(item, tir.Stmt)]
 
 
 def prefetch(address: Any, locality: int) -> Any:

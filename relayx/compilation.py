@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import warnings
 from functools import cache, partial
 from typing import Any
 
@@ -74,6 +75,12 @@ def compile(
         raise
     except Exception as error:
         raise Error(f"TVM could not build the model: {summary(error)}") from error
+    if backends is None and targets.is_gpu(resolved) and contents.manifest.gpu is None:
+        warnings.warn(
+            "no part of the model runs on the GPU; if its shapes are dynamic, give them in `inputs`; "
+            "relayx.explain gives the reason for each op",
+            stacklevel=2,
+        )
     return Model(contents, Origin(mod, used, resolved, precision, build, description.unsavable(found)))
 
 

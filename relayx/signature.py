@@ -11,6 +11,9 @@ from relayx import runtime
 from relayx.errors import Error, summary
 from relayx.runtime.base import CODES
 
+#: DLPack's number for the stream that TVM launches on.
+_DEFAULT_STREAM = 1
+
 
 @dataclass(frozen=True)
 class Port:
@@ -39,12 +42,13 @@ def bind(ports: Sequence[Port], arrays: Sequence[Any], named: Mapping[str, Any],
     if named or len(arrays) != len(ports):
         arrays = _in_order(ports, arrays, named)
     extents: dict[str, int] = {}
+    awaited: set[type] = set()
     bound = list(arrays)
     for position, port in enumerate(ports):
         value = bound[position]
         if not (type(value) is np.ndarray and (value.shape, value.dtype) == port._kind and value.flags.carray):
-            if has_gpu and _dlpack_device(value)[0] == CODES["cuda"]:
-                value = bound[position] = _as_resident(port, value)
+            if has_gpu and _is_on_gpu(port, value):
+                value = bound[position] = _as_resident(port, value, awaited)
             else:
                 value = _as_array(port, value)
                 bound[position] = value if value.flags.carray else np.array(value, order="C")
@@ -69,19 +73,28 @@ def _in_order(ports: Sequence[Port], arrays: Sequence[Any], named: Mapping[str, 
     return [*arrays, *(named[name] for name in names[len(arrays) :])]
 
 
-def _dlpack_device(value: Any) -> tuple[int, int]:
-    return value.__dlpack_device__() if hasattr(value, "__dlpack_device__") else (CODES["cpu"], 0)
-
-
-def _as_resident(port: Port, value: Any) -> Resident:
-    if index := _dlpack_device(value)[1]:
+def _is_on_gpu(port: Port, value: Any) -> bool:
+    kind, index = value.__dlpack_device__() if hasattr(value, "__dlpack_device__") else (CODES["cpu"], 0)
+    if kind == CODES["cuda"] and index:
         raise Error(f"the input {port.name!r} is on GPU {index}; move it to GPU 0, which CUDA_VISIBLE_DEVICES chooses")
-    value = value.detach() if hasattr(value, "detach") else value
+    return bool(kind == CODES["cuda"])
+
+
+def _as_resident(port: Port, value: Any, awaited: set[type]) -> Resident:
+    """The tensor may still be in the making on another stream. Told of ours, its library makes ours wait for that.
+
+    PyTorch is slow to do so, but waits for all its current stream's work, so it is `awaited` once a call.
+    """
+    shared, is_pytorchs = runtime.installed().shared, hasattr(value, "detach")
+    value = value.detach() if is_pytorchs else value
     try:
         try:
-            tensor = runtime.installed().shared(value)
+            tensor = shared(value if type(value) in awaited else value.__dlpack__(stream=_DEFAULT_STREAM))
         except Exception:  # It is strided or misaligned. Its own library can copy it on the GPU.
-            tensor = runtime.installed().shared(value.contiguous().clone() if hasattr(value, "clone") else value.copy())
+            copy = value.contiguous().clone() if is_pytorchs else value.copy()
+            tensor = shared(copy.__dlpack__(stream=_DEFAULT_STREAM))
+        if is_pytorchs:
+            awaited.add(type(value))
         return Resident(tensor, tuple(tensor.shape), np.dtype(str(tensor.dtype)))
     except Exception as error:
         raise Error(f"cannot read the input {port.name!r} ({summary(error)}); pass a contiguous copy") from None

@@ -23,15 +23,25 @@ _UNUSED = """cuDeviceGetName cuFuncSetAttribute cuGetErrorString cuTensorMapEnco
     cudaMemcpyPeerAsync cudaStreamBeginCapture cudaStreamCreate cudaStreamCreateWithFlags
     cudaStreamDestroy cudaStreamEndCapture cudaStreamWaitEvent cudaMemcpy cuMemsetD32_v2""".split()
 _BYTES = {"double": 8, "int64_t": 8, "float": 4, "int": 4, "uint": 4, "half": 2, "ushort": 2}
+_SCALAR = re.compile(r"(?<=, )(int|int64_t) (\w+)(?=[,)])")
 _FOR_TVMS_SCHEDULES = """
 struct alignas(8) float2 { float x, y; };
 struct alignas(8) int2 { int x, y; };
 struct alignas(16) int4 { int x, y, z, w; };
+struct alignas(16) longlong2 { long long x, y; };
+#define make_longlong2(...) longlong2{__VA_ARGS__}
 #define make_float2(...) float2{__VA_ARGS__}
 #define make_float4(...) float4{__VA_ARGS__}
 #define make_int2(...) int2{__VA_ARGS__}
 #define make_int4(...) int4{__VA_ARGS__}
 #define __activemask() 0xffffffff
+#define expf __builtin_expf
+#define __expf __builtin_expf
+#define rsqrtf(x) (1 / sqrtf(x))
+#define tanhf __builtin_tanhf
+template <class T> T __shfl_sync(unsigned mask, T value, int lane, int) {
+  return __shfl_xor_sync(mask, value, (threadIdx.x ^ lane) % 32);
+}
 template <class T> T __shfl_down_sync(unsigned mask, T value, int distance, int) {
   int lane = threadIdx.x % 32;
   return __shfl_xor_sync(mask, value, lane + distance < 32 ? lane ^ (lane + distance) : 0);
@@ -58,18 +68,31 @@ def _load():
 
 _driver = _load()
 _driver.reach.restype, _driver.bytes_left.restype = ctypes.c_void_p, ctypes.c_long
-_library = cache(lambda source: Library(_FOR_TVMS_SCHEDULES + source))
 _POINTERS = ctypes.POINTER(ctypes.POINTER(ctypes.c_void_p))
+
+
+@cache
+def _library(source):
+    """The emulator passes only pointers, so a kernel gets one to each of its scalars."""
+
+    def by_pointers(kernel):
+        reads = "".join(f" {kind} {name} = *{name}_at;" for kind, name in _SCALAR.findall(kernel[0]))
+        return _SCALAR.sub(r"\1* \2_at", kernel[0]) + reads * kernel[0].endswith("{")
+
+    return Library(_FOR_TVMS_SCHEDULES + re.sub(r"__global__ .*", by_pointers, source))
 
 
 @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_char_p, ctypes.c_char_p, ctypes.POINTER(ctypes.c_uint), _POINTERS)
 def _run(image, name, shape, arguments):
     try:
         source, kernel = image.decode(), name.decode()
-        kinds = re.findall(r"(\w+)\*", re.search(rf"\b{kernel}\((.*)\) {{", source)[1])
-        pointers = [arguments[i][0] for i in range(len(kinds))]
+        kinds = [text.split()[0] for text in re.search(rf"\b{kernel}\((.*)\) {{", source)[1].split(",")]
+        pointers = {i: arguments[i][0] for i, kind in enumerate(kinds) if kind.endswith("*")}
         arrays = tuple(
-            _array(pointer, pointers, _BYTES.get(kind, 1)) for pointer, kind in zip(pointers, kinds, strict=True)
+            _array(pointers[i], pointers.values(), _BYTES.get(kind[:-1], 1))
+            if i in pointers
+            else np.frombuffer(ctypes.string_at(arguments[i], _BYTES[kind]), f"u{_BYTES[kind]}")
+            for i, kind in enumerate(kinds)
         )
         _library(source).run([Launch(kernel, tuple(shape[:3]), tuple(shape[3:6]), arrays)])
     except BaseException:

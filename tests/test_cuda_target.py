@@ -7,7 +7,9 @@ import zipfile
 from pathlib import Path
 
 import pytest
-from ir import RELAY
+from ir import module, relay_only
+from oracle import Onnx
+from tvm import te
 
 import relayx
 from benchmarks.gpu_cases import CASES
@@ -41,6 +43,43 @@ def test_a_model_compiles_shows_its_source_and_is_saved_but_does_not_run(name, t
             model(**case.feed)
 
 
+@needs_nvcc
+def test_nvcc_takes_a_checked_index():
+    model = CASES["lookup"]().compile("cuda -arch=sm_80")
+    source = model.source(relayx.regions(model.module)[-1].name)
+    assert "__trap" in source and toolchain.compile_cuda(source, "sm_80")
+
+
+def test_tir_that_binds_no_threads_is_refused():
+    def serial(region):
+        x = te.placeholder((4,))
+        return te.create_prim_func([x, te.compute((4,), lambda i: te.max(x[i], 0.0))])
+
+    backend = relayx.Backend("mine", ops=["nn.relu"], codegen=serial, target="cuda")
+    with pytest.raises(relayx.Error, match="binds no loop to the GPU"):
+        relayx.compile(module(lambda net, x: net.relu(x), x=(4,)), target="cuda -arch=sm_80", backends=[backend])
+
+
+@pytest.mark.filterwarnings("ignore:.*the shape is dynamic")
+def test_a_model_with_nothing_for_the_gpu_says_so():
+    g = Onnx()
+    with pytest.warns(UserWarning, match="no part of the model runs on the GPU"):
+        relayx.compile(g.model(g.Relu(g.dynamic("n"))), target="cuda -arch=sm_80")
+
+
+@relay_only
+def test_topis_schedules_download_no_tuning_logs(monkeypatch, tmp_path):
+    from tvm.autotvm import tophub
+
+    wanted = []
+    monkeypatch.delenv("TOPHUB_LOCATION")
+    monkeypatch.setattr(tophub, "AUTOTVM_TOPHUB_ROOT_PATH", tmp_path)
+    monkeypatch.setattr(tophub, "REFERENCE_LOG_CACHE", {})
+    monkeypatch.setattr(tophub, "download_package", lambda *arguments: wanted.append(arguments))
+    CASES["mixed"]().compile("cuda -arch=sm_80")
+    assert tophub.REFERENCE_LOG_CACHE and not wanted and "TOPHUB_LOCATION" not in os.environ
+
+
 @no_gpu
 def test_plain_cuda_states_the_architecture_that_it_assumed():
     with pytest.warns(UserWarning, match="no CUDA device was found, so the code is for sm_80"):
@@ -66,7 +105,7 @@ def test_a_bad_target(target, message):
         targets.resolve(target)
 
 
-@pytest.mark.skipif(not RELAY, reason="Relax has the step")
+@relay_only
 def test_relay_names_the_missing_step_if_it_cannot_be_supplied(tmp_path):
     script = "from benchmarks.gpu_cases import CASES; CASES['LSTM cell']().compile('cuda -arch=sm_80')"
     env = os.environ | {"CC": "none", "XDG_CACHE_HOME": str(tmp_path)}

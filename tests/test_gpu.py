@@ -9,7 +9,7 @@ from ir import RELAY, assert_close, ir
 from oracle import Onnx, reference
 
 import relayx
-from benchmarks.gpu_cases import CASES, mixed
+from benchmarks.gpu_cases import CASES, lookup, mixed
 from relayx import runtime
 from relayx.runtime import cuda
 
@@ -57,7 +57,7 @@ def test_tensors_on_the_gpu_make_no_trip_to_the_host():
     assert [item.__dlpack_device__() for item in first] == [(2, 0)] * 2
     assert_close([item.numpy() for item in first], reference(case.source, case.feed))
     assert_close([item.numpy() for item in second], reference(case.source, case.feed | {"cx": case.feed["i"]}))
-    assert copies_during(lambda: model.on_device(**feed)) in (None, (1, 0) if RELAY else (0, 0))
+    assert copies_during(lambda: model.on_device(**feed)) in (None, (0, 0))
     with pytest.raises(relayx.Error, match=r"'cx' has shape \(3,\)"):
         model(**feed | {"cx": resident(np.zeros(3, "float32"))})
 
@@ -67,6 +67,47 @@ def test_a_tensor_on_the_gpu_reaches_an_op_on_the_host():
     x = g.input(5, 7)
     source = g.model(g.Relu(g.CumSum(x, np.int64(1))))
     assert_close(relayx.compile(source, target="cuda")(resident(g.feed[x])), reference(source, g.feed))
+
+
+def test_a_tensors_library_is_told_which_stream_to_make_wait():
+    streams = []
+
+    class Foreign:
+        def __init__(self, array):
+            self.tensor = resident(array)
+            self.__dlpack_device__ = self.tensor.__dlpack_device__
+
+        def __dlpack__(self, stream=-1):
+            streams.append(stream)
+            return self.tensor.__dlpack__()
+
+    class LikePytorchs(Foreign):
+        def detach(self):
+            return self
+
+    case = CASES["LSTM cell"]()
+    model = case.compile("cuda")
+    for kind, waits in [(Foreign, 5), (LikePytorchs, 1)] * 2:
+        streams.clear()
+        assert_close(model(*map(kind, case.feed.values())), reference(case.source, case.feed))
+        assert streams.count(1) == waits
+
+
+@pytest.mark.skipif("driver" not in sys.modules, reason="on a real GPU it would fail every later test")
+def test_an_index_out_of_range_stops_the_kernel():
+    case = lookup()
+    with pytest.raises(relayx.Error, match="CUDA_ERROR_LAUNCH_FAILED"):
+        case.compile("cuda")(**case.feed | {"rows": np.array([0, 5, 0])})
+
+
+@pytest.mark.filterwarnings("ignore:.*the shape is dynamic")
+def test_dynamic_shapes_with_tvms_schedules():
+    g = Onnx()
+    source = g.model(g.Relu(g.Tanh(g.dynamic("n", 6))))
+    model = relayx.compile(source, target="cuda", backends=[relayx.Backend("mine", ops=["nn.relu"], target="cuda")])
+    assert [region.backend for region in relayx.regions(model.module)] == ["mine"]
+    for feed in (g.feed_for(n=2), g.feed_for(n=5)):
+        assert_close(model(**feed), reference(source, feed))
 
 
 def test_pytorchs_tensors():

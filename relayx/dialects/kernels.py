@@ -48,6 +48,8 @@ def symbol_of(region: str) -> str:
 
 def build(kernel: Kernel) -> Any:
     """The runtime module. The caller's pass context is shut out: a disabled pass must not break lowering."""
+    if targets.is_gpu(kernel.target) and not kernel.lowered and is_left_to_the_host(kernel.module[kernel.symbol]):
+        raise Error(f"{kernel.title}: the generated TIR binds no loop to the GPU; bind them to blockIdx and threadIdx")
     try:
         with compat.pass_context(opt_level=3), cuda.compiling(targets.gpu_architecture(kernel.target), {}):
             built = compat.build(kernel.module, kernel.symbol, kernel.target, kernel.lowered)
@@ -56,6 +58,18 @@ def build(kernel: Kernel) -> Any:
     if kernel.c_source:
         built.import_module(_compile_c(kernel))
     return built
+
+
+def is_left_to_the_host(function: Any) -> bool:
+    """Whether it computes, but on no thread of a GPU. Today's TVM would let the host write to the GPU's memory."""
+    found = compat.statements(function.body)
+    return any(isinstance(item, compat.tir.BufferStore) for item in found) and not any(map(_starts_threads, found))
+
+
+def _starts_threads(item: Any) -> bool:
+    if isinstance(item, compat.tir.For):
+        return item.thread_binding is not None
+    return isinstance(item, compat.tir.AttrStmt) and item.attr_key == "thread_extent"
 
 
 def libraries(module: Any) -> list[Any]:

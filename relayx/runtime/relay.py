@@ -1,6 +1,7 @@
 """The runtime of TVM 0.19."""
 
 import ctypes
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -29,13 +30,19 @@ class Machine:
 
     def run(self, tensors: Sequence[Any]) -> list[Any]:
         if self._calls is None:
-            self._vm = vm.VirtualMachine(self.library, [tvm.device(*device) for device in self._devices])
+            devices = [tvm.device(*device) for device in self._devices]
+            self._vm = vm.VirtualMachine(self.library, devices)
             has_probe = self.library["get_function_arity"]("main") > len(tensors)
-            probe = [tvm.nd.array(np.zeros((), "float32"))] if has_probe else []
+            probe = [tvm.nd.array(np.zeros((), "float32"), devices[0])] if has_probe else []
             self._calls = self._vm.module["set_input"], self._vm.module["invoke"], probe
         set_input, invoke, probe = self._calls
         set_input("main", *tensors, *probe)
-        result = invoke("main")
+        try:
+            result = invoke("main")
+        except Exception as error:
+            if not (found := re.search(r"CUDALaunch Error: \w+", str(error))):
+                raise
+            raise RuntimeError(found[0]) from error  # TVM's message ends with all the kernels' source.
         return _flat(result[0] if probe else result)
 
     def kernel(self, symbol: str, kinds: Sequence[tuple[Any, np.dtype]]) -> "_Call":
@@ -79,7 +86,7 @@ def empty(shape: Sequence[int], dtype: str, device: Device) -> Any:
 
 
 def shared(value: Any) -> Any:
-    return value if isinstance(value, tvm.nd.NDArray) else tvm.nd.from_dlpack(value)
+    return tvm.nd.from_dlpack(value)
 
 
 def write(tensor: Any, array: np.ndarray) -> None:

@@ -10,10 +10,12 @@ from tvm.s_tir import dlight
 
 from relayx import targets
 from relayx.dialects import devices, modules
+from relayx.dialects.kernels import is_left_to_the_host
 from relayx.dialects.relax.builder import RelaxBuilder, with_type
 from relayx.dialects.relax.reader import read, read_module
 from relayx.dialects.relax.scheduling import SCHEDULED, lower_remaining_ops, lowered
 from relayx.dialects.rewriting import Rewriter
+from relayx.errors import Error
 from relayx.graph.edits import Edits
 from relayx.graph.view import Node
 from relayx.runtime.base import Device
@@ -33,6 +35,8 @@ def scheduled(name: str, function: Any, target: Any) -> tuple[Any, dict[Any, Any
     else:
         mod = lower_remaining_ops(mod, target)
     old = {str(key.name_hint): key for key in mod.get_global_vars() if key.name_hint != "main"}
+    if targets.is_gpu(target) and (left := [text for text in old if is_left_to_the_host(mod[text])]):
+        raise Error(f"TVM has no GPU schedule for {left[0]!r} in the region {name!r}; leave that op to the CPU")
     renamed = {text: with_type(relax.GlobalVar(f"{name}_{text}"), key.ty) for text, key in old.items()}
     # No later pass may fuse or schedule them again, or build them for the host.
     settled = {"target": target if targets.is_gpu(target) else target.with_host(target), SCHEDULED: True}

@@ -50,7 +50,7 @@ def _legalize_take(builder: Any, call: Any) -> Any:
 
     def check(table: Any, positions: Any) -> Any:
         extent = math.prod(table.shape if axis is None else [table.shape[axis]], start=tirx.IntImm("int64", 1))
-        return checked(positions, te.compute((), lambda: extent))
+        return checked(positions, te.compute((), lambda: extent), tvm.target.Target.current())
 
     if mode == "fast" and isinstance(indices.ty, relax.TensorType):
         indices, mode = builder.emit_te(check, data, indices), "clip"

@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import json
 import logging
+import os
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import tvm
@@ -35,6 +36,7 @@ from relayx.runtime.relay import Machine
 _GENERATOR = "relayx"
 _TIR = "relayx.tir"
 _BUILD = "relayx.build"
+_LOG_SERVER = "TOPHUB_LOCATION"
 
 
 @tvm.register_func(f"relay.ext.{_GENERATOR}", override=True)
@@ -136,11 +138,18 @@ def _generated(function: Any, kernel: Kernel) -> Any:
     return _external(function, _GENERATOR, kernel.symbol).with_attr({_TIR: kernel.module, _BUILD: build})
 
 
-def _offline() -> AbstractContextManager[Any]:
-    """With no dispatch context of the user's, Relay would try to download tuning logs, and warn of their lack."""
-    if isinstance(autotvm.DispatchContext.current, autotvm.FallbackContext):
-        return _Untuned()
-    return nullcontext()
+@contextmanager
+def _offline() -> Iterator[None]:
+    """Relay would download tuning logs, and warn of their lack. Its GPU schedules do so under any dispatch context."""
+    is_users = not isinstance(autotvm.DispatchContext.current, autotvm.FallbackContext)
+    is_set = _LOG_SERVER in os.environ
+    os.environ.setdefault(_LOG_SERVER, "NONE")
+    try:
+        with nullcontext() if is_users else _Untuned():
+            yield
+    finally:
+        if not is_set:
+            os.environ.pop(_LOG_SERVER, None)
 
 
 @contextmanager
@@ -181,9 +190,18 @@ def export(mod: Any, cpu: Any, linked: Executable) -> Library:
     return Library(code.export(_build(mod, cpu) if mod is not None and relay_cuda.supply() else linked.library), {})
 
 
+def _with_pinned_parameters(main: Any, graph: Graph) -> Any:
+    """Relay would put a parameter that only external functions read beside the result, which may be on a GPU."""
+    free = [node.native.expr for node in graph.inputs if not any(map(devices.is_placing, node.users))]
+    pinned = {param: relay.annotation.on_device(param, tvm.device(*HOST)) for param in free}
+    return RelayBuilder().rebuild(main, list(main.params), relay.bind(main.body, pinned))
+
+
 def _build(mod: Any, cpu: Any) -> Any:
-    plan, nodes = devices.Plan.of(mod), read(mod["main"]).nodes
-    if not (mod["main"].params and any(node.is_op and not devices.is_placing(node) for node in nodes)):
+    plan, graph = devices.Plan.of(mod), read(mod["main"])
+    if plan.is_mixed:
+        mod = typed(modules.updated(mod, {"main": _with_pinned_parameters(mod["main"], graph)}))
+    if not (graph.inputs and any(node.is_op and not devices.is_placing(node) for node in graph.nodes)):
         # With no op of its own to compile, the virtual machine's compiler prints a notice. Give it one.
         main, probe = mod["main"], relay.var("probe", shape=())
         mod = modules.updated(mod, {"main": relay.Function([*main.params, probe], relay.Tuple([main.body, -probe]))})

@@ -1,4 +1,4 @@
-"""Mend the ops left on the host that Relay would let give a wrong result.
+"""Mend the ops left to TVM that Relay would let give a wrong result.
 
 A "fast" `take` reads stray memory, dynamic extents are never compared, and `nn.dense` packs a dynamic second
 operand wrongly.
@@ -8,11 +8,12 @@ from functools import cache
 from typing import Any
 
 import tvm
-from tvm import relay, te
+from tvm import relay, te, topi
 from tvm.relay import dataflow_pattern as dfp
 from tvm.relay.op import op as registry
 from tvm.relay.op._tensor import elemwise_shape_func
 
+from relayx import targets
 from relayx.dialects import modules
 from relayx.dialects.attributes import of_function
 from relayx.dialects.bounds import OUT_OF_RANGE, checked
@@ -87,11 +88,13 @@ def _checked_take(call: Any) -> Any:
 def _op(name: str, message: str) -> Any:
     @tvm.target.override_native_generic_func(f"{name}.strategy")
     def strategy(attrs: Any, inputs: Any, result: Any, target: Any) -> Any:
+        def schedule(_attrs: Any, outputs: Any, _target: Any) -> Any:
+            with target:
+                is_gpu = targets.is_gpu(target)
+                return topi.cuda.schedule_injective(outputs) if is_gpu else te.create_schedule(outputs[0].op)
+
         choices = registry.OpStrategy()
-        choices.add_implementation(
-            lambda _attrs, inputs, _type: [checked(inputs[0], inputs[1], message)],
-            lambda _attrs, outputs, _target: te.create_schedule(outputs[0].op),
-        )
+        choices.add_implementation(lambda _attrs, args, _type: [checked(args[0], args[1], target, message)], schedule)
         return choices
 
     registry.register(name, "Its first argument, once no index of it is found to be out of range.")
