@@ -72,6 +72,14 @@ def test_a_back_end_that_marks_no_kernels_is_tried_match_by_match():
     assert "back end 'npu'" in message and "(sin; layer 'Sin1_0')" in message
 
 
+def test_a_function_that_partition_did_not_make_is_laid_to_the_back_end_that_took_it():
+    group = ir.ir.transform.MergeComposite if ir.RELAY else ir.ir.transform.FuseOpsByPattern
+    mod = group([("exp", ir.is_op("exp")(ir.wildcard()))])(ir.module(lambda n, x: n.exp(n.abs(x)), x=(8,)))
+    right = relayx.Backend("right", ops=["abs"], codegen=lambda region: np.abs)
+    wrong = relayx.Backend("wrong", ops=["exp"], codegen=lambda region: np.expm1)
+    assert "back end 'wrong' is at fault" in refusal(mod, backends=[right, wrong])
+
+
 def test_a_wrong_rule_is_named(monkeypatch):
     @relayx.rule("tanh")
     def nearly_linear(node, build):
@@ -116,6 +124,7 @@ def test_what_cannot_be_checked_does_not_pass(monkeypatch, capsys):
     assert "nothing but NaN" in refusal(SOURCE, {"x0": np.full((4, 8), np.nan, "float32")})
     assert main(["check", "model.onnx", "--tolerance", "-1"]) == 1
     assert main(["check", "model.onnx", "--reproducer", "model.onnx"]) == 1
+    assert "is also the model" in refusal("model.onnx", reproducer="./model.onnx")
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
     assert main(["check", "model.onnx"]) == 1
     assert "needs ONNX Runtime" in capsys.readouterr().err

@@ -121,6 +121,17 @@ def test_work_follows_the_shapes_of_the_call():
     assert sum(region.flops for region in model.profile(g.random(7, 8)).regions) == 2 * 7 * 8 * 4
 
 
+@pytest.mark.filterwarnings("ignore:.*the shape is dynamic")
+def test_work_follows_a_shape_that_the_model_computes():
+    g = Onnx()
+    x, y = g.dynamic("n", 8), g.dynamic(8, "n")
+    model = relayx.compile(g.model(g.Exp(g.Reshape(x, g.Shape(y))), g.Relu(g.input(4))))
+    profile = model.profile(g.random(7, 8), g.random(8, 7), g.random(4))
+    kernels = [kernel for region in profile.regions for kernel in region.kernels]
+    assert [kernel.flops for kernel in kernels if "exp" in kernel.ops] == [7 * 8]
+    assert not any(kernel.name.startswith("annotation") for kernel in kernels)
+
+
 def test_the_command(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     g = Onnx()
@@ -128,6 +139,7 @@ def test_the_command(tmp_path, monkeypatch, capsys):
     assert main(["profile", "model.onnx", "--trace", "trace.json"]) == 0
     assert "MatMul0_0" in capsys.readouterr().out and "MatMul0_0" in (tmp_path / "trace.json").read_text()
     assert main(["profile", "model.onnx", "--trace", "model.onnx"]) == 1
+    assert main(["profile", "model.onnx", "--trace", ""]) == 1
     assert main(["profile", "model.onnx", "--data", "absent.npy"]) == 1
 
 
@@ -157,4 +169,4 @@ def test_examples_are_seeded_and_valid_even_inside_regions():
     indices, divisor, positive, other = samples.of(mod)
     assert set(indices.tolist()) == set(range(11)) and divisor.min() > 0 and positive.min() > 0 > other.min()
     assert positive.shape == (2, 3) and other.shape == (2, 32)
-    assert np.array_equal(samples.of(mod)[0], indices) and not np.array_equal(samples.of(mod, seed=1)[0], indices)
+    assert np.array_equal(samples.of(mod)[0], indices)

@@ -13,11 +13,11 @@ import tvm
 from oracle import Onnx
 
 import relayx
-from relayx import dialects
+from relayx import compat, dialects
 from relayx.dialects import modules
 from relayx.dialects.rewriting import Rewriter
 from relayx.graph.edits import Edits
-from relayx.report.differences import Tolerance, difference, worst
+from relayx.report.differences import Tolerance, blind_spot, difference, worst
 
 X = ir.random(2, 8)
 passes, stock = relayx.transform, ir.ir.transform
@@ -166,6 +166,21 @@ def test_a_stage_that_cannot_run_is_unchecked_and_shares_the_blame_for_the_next(
         assert verified(named("Log", lambda _: ir.module(lambda n, x: n.log(x), x=(2, 8))), mod, X * np.nan).unchecked
     wrong = named("Narrow", lambda _: ir.module(lambda n, x: n.abs(x), x=(2, 8)))
     assert "one of the passes 'Widen', 'Narrow'" in failure(Sequential([named("Widen", needs_more), wrong]), mod, X)
+    idle = named("Copy", lambda mod: tvm.ir.load_json(compat.to_json(mod)))
+    assert "'Widen', 'Narrow'" in failure(lambda mod: wrong(idle(named("Widen", needs_more)(mod))), mod, X)
+
+
+def test_each_model_gets_examples_of_its_own():
+    other = ir.module(lambda n, y: n.add(y, ir.const(ir.random(8))), y=(3, 8))
+    message = failure(lambda mod: [passes.Partition("cpu")(mod), nudge()(other)], gate())
+    assert message.startswith("the pass 'Nudge' changed")
+
+
+def test_outputs_that_agree_with_any_fault_check_nothing():
+    nan, inf, one = np.float32([[np.nan], [np.inf], [1]])
+    assert "NaN in output 1" in blind_spot([one, nan]) and "infinities" in blind_spot([inf])
+    assert not any(map(blind_spot, ([one, inf], [np.append(one, nan)], [one[:0]], [np.array(True)])))
+    assert not difference(np.array(True), np.array(False), Tolerance(units=1)).passes
 
 
 def test_a_planted_back_end_is_named_with_its_region(tmp_path):
@@ -201,13 +216,14 @@ def test_bad_arguments(tmp_path):
         ([2, 1], [np.nan, 1], math.inf),
         ([-np.inf, 1], [np.inf, 1], math.inf),
         ([-1e30, 1.5], [-1e30, 1], 0.5),
+        ([-9999, 1.5], [-9999, 1], 0.5),
         ([0.25, 0], [0, 0], 0.25),
         ([[1, 1]], [1, 1], math.inf),
         ([], [], 0),
         (np.float64([1]), [1], math.inf),
         (np.int64([2**62 + 1]), np.int64([2**62]), 1),
         (np.int8([127]), np.int8([-128]), 255),
-        (np.array(True), np.array(False), 1),
+        (np.array(True), np.array(False), math.inf),
     ],
 )
 def test_differences(actual, expected, error):

@@ -18,6 +18,7 @@ import relayx
 from benchmarks import networks
 from relayx.cli import main
 from relayx.patterns import op, wildcard
+from relayx.profiling.results import Kernel, Profile, Region
 from relayx.report.viewer import dot, grouping, layout
 
 HOSTILE = '</script><b id="x">\\N &lt; "é'
@@ -136,6 +137,15 @@ def test_a_model_shows_its_compiled_code_and_times():
     assert region["seconds"] == profile.regions[0].seconds
     (_, tir), (_, compiled) = (data["listings"][position] for position in region["listings"])
     assert "prim_func" in tir and compiled[:200] in model.source(region["title"])
+
+
+def test_each_of_tvms_kernels_shows_its_own_time():
+    mod = ir.module(lambda n, x: n.exp(n.exp(n.exp(n.abs(x), layer="a"), layer="a"), layer="a"), x=(4,))
+    kernels = [("abs", (), 1), ("exp", ("a",), 2), ("exp", ("a",), 3)]
+    ops = [("abs",), ("exp", "exp"), ("exp",)]
+    host = [Kernel(name, layers, own, time, 0, True) for (name, layers, time), own in zip(kernels, ops, strict=True)]
+    _, items = drawn(mod, profile=Profile(6, (Region("host", None, tuple(host)),)))
+    assert [item.get("seconds") for item in items if item["kind"] == "op"] == [1, 2, None, 3]
 
 
 def test_each_kernel_has_its_own_code():

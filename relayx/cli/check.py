@@ -26,7 +26,7 @@ def _check(arguments: argparse.Namespace) -> None:
     arrays, named, paths = shared.read_arrays(arguments.data)
     if arrays and named:
         raise Error("give the arrays in --data all by name, or all in order")
-    if arguments.reproducer:
+    if arguments.reproducer is not None:
         shared.refuse_overwriting(arguments.reproducer, [arguments.model, *paths])
     keys = ("tolerance", "units", "reproducer", "target", "precision", "placement")
     options = {key: getattr(arguments, key) for key in keys}

@@ -17,7 +17,7 @@ def add(commands: Any) -> None:
 
 def _profile(arguments: argparse.Namespace) -> None:
     arrays, named, paths = shared.read_arrays(arguments.data)
-    if arguments.trace:
+    if arguments.trace is not None:
         shared.refuse_overwriting(arguments.trace, [arguments.model, *paths])
     with shared.progress() as show:
         model = shared.build(arguments, show)
@@ -26,6 +26,6 @@ def _profile(arguments: argparse.Namespace) -> None:
         show("timing")
         profile = model.profile(*(arrays if arguments.data else samples.of(model.module)), **named)
     print(profile.table(full=arguments.full))
-    if arguments.trace:
+    if arguments.trace is not None:
         profile.save_trace(arguments.trace)
         print(f"wrote {arguments.trace}")

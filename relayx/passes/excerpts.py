@@ -68,6 +68,27 @@ def excerpt(mod: Any, inputs: Mapping[Node, str], nodes: Sequence[Node], outputs
     return dialect.typed(_pruned(modules.updated(bare, {dialect.new_global("main", main): main})))
 
 
+def cut_out(
+    mod: Any, nodes: Sequence[Node], outputs: Sequence[Node], earlier: Sequence[Node] = ()
+) -> tuple[Any, list[Node]]:
+    """The `excerpt` whose parameters are the `inputs_of` the nodes, and those inputs."""
+    inputs = inputs_of(nodes, earlier)
+    return excerpt(mod, _numbered(inputs), nodes, outputs), inputs
+
+
+def probed(mod: Any, main: Graph, arrays: Sequence[Any], run: Callable[[Any], Sequence[Any]]) -> dict[Node, Any]:
+    """Each tensor that `main` takes or computes. `run` gives the flat outputs of a module on the arrays."""
+    steps = [node for node in main.nodes if is_step(node)]
+    values = dict(zip(main.inputs, arrays, strict=True))
+    if tensors := [node for node in steps if node.type.dtype]:
+        values.update(zip(tensors, run(excerpt(mod, _numbered(main.inputs), steps, tensors)), strict=True))
+    return values
+
+
+def _numbered(inputs: Sequence[Node]) -> dict[Node, str]:
+    return {node: f"input{position}" for position, node in enumerate(inputs)}
+
+
 def inlined(mod: Any, keeps: Callable[[Mapping[str, Any]], bool]) -> Any:
     """The typed module with calls of functions written out, unless it `keeps` one for its attributes."""
     dialect = dialects.of(mod)

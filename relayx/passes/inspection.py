@@ -2,6 +2,7 @@
 
 import difflib
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -46,11 +47,15 @@ def regions(mod: Any) -> list[Region]:
     for name in modules.reachable(graphs, ["main", *graphs]):
         attrs = of_function(mod[name]) if name in graphs and name != "main" else {}
         if any(mark in attrs for mark in (marks.LIFTED, *marks.GROUPED)):
-            backend = next((attrs[mark] for mark in marks.OWNED if mark in attrs), None)
             dispatched = attrs.get(marks.DISPATCHED)
             ops = json.loads(dispatched) if dispatched else [call.op for call in graphs[name].calls()]
-            found.append(Region(name, backend, ops, mod[name]))
+            found.append(Region(name, owner(attrs), ops, mod[name]))
     return found
+
+
+def owner(attrs: Mapping[str, Any]) -> str | None:
+    """The back end that a function's attributes name."""
+    return next((attrs[mark] for mark in marks.OWNED if mark in attrs), None)
 
 
 def isolate(mod: Any, name: str | Region) -> Any:

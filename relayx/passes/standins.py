@@ -1,14 +1,29 @@
-"""Build with copies of back ends whose code generators are watched."""
+"""Watch code generators: for the kernels that they mark, or in a build with copies of their back ends."""
 
 import copy
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
+from relayx import compat
 from relayx.backends import registry
 from relayx.backends.contract import Backend, Subgraph
+from relayx.graph.view import Node
 
 _T = TypeVar("_T")
+
+
+def with_kernels(backend: Backend, region: Subgraph) -> tuple[Any, list[tuple[str, Sequence[Node]]]]:
+    """What `codegen` returns, and the name and the nodes of each kernel that it marks."""
+    kernels = []
+
+    def mark(name: str, nodes: Sequence[Node]) -> Any:
+        kernels.append((name, nodes))
+        return compat.tir.Evaluate(0)
+
+    assert backend.codegen is not None
+    return backend.codegen(replace(region, mark=mark)), kernels
 
 
 def build_with(

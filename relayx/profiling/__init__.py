@@ -17,9 +17,8 @@ from typing import Any
 import numpy as np
 import tvm
 
-from relayx import dialects, frontends
+from relayx import dialects
 from relayx.backends.contract import Backend
-from relayx.errors import Error
 from relayx.graph import flops
 from relayx.graph.view import Node
 from relayx.passes.inspection import regions
@@ -45,15 +44,15 @@ def profile(
         warnings.simplefilter("ignore")  # The first build has given them.
         stamped = Stamped(module, backends, build)
         module = stamped.model.module
-        sized = _sized(module, arrays)
-        alone = pieces.timed(sized, {mark.region.name for mark in stamped.marks.values()}, backends, build)
+        sized, names = pieces.sized(module, arrays), {mark.region.name for mark in stamped.marks.values()}
+        alone, calling = pieces.timed(sized, arrays, names, backends, build)
     total, records = _measure(run, lambda: stamped.clock.record(lambda: stamped.model(*arrays)))
     sums = [np.bincount(record[:, 0].astype(int), record[:, 2], len(stamped.marks) + 1) for record in records]
     seconds = np.median(sums, axis=0)
     seconds *= total / seconds.sum()
     typical = sorted(records, key=lambda record: record[:, 2].sum())[len(records) // 2]
     generated = _generated(stamped.marks, sized, seconds, Counter(typical[:, 0].astype(int).tolist()))
-    estimated = _estimated(alone, float(seconds[HOST]), pieces.copying(arrays, results))
+    estimated = _estimated(alone, float(seconds[HOST]), calling + pieces.copying(arrays, results))
 
     kernels: dict[str | None, list[Kernel]] = {}
     for name, kernel in [
@@ -66,14 +65,6 @@ def profile(
     ]
     spans = _spans(typical, stamped.marks, generated, estimated)
     return Profile(total, (*found, Region(_HOST_NAME, None, tuple(kernels[None]))), spans)
-
-
-def _sized(module: Any, arrays: Sequence[np.ndarray]) -> Any:
-    """The module with the shapes of this call, as far as they follow from those of the inputs."""
-    try:
-        return frontends.load(module, tuple(arrays))
-    except Error:
-        return module
 
 
 def _measure(run: Callable[[], Any], record: Callable[[], np.ndarray]) -> tuple[float, list[np.ndarray]]:
@@ -114,15 +105,14 @@ def _generated(marks: Mapping[int, Mark], sized: Any, seconds: np.ndarray, count
     return kernels
 
 
-def _estimated(alone: Sequence[pieces.Piece], seconds: float, copying: float) -> list[tuple[str | None, Kernel]]:
+def _estimated(alone: Sequence[pieces.Piece], seconds: float, calling: float) -> list[tuple[str | None, Kernel]]:
     """The kernels that share the time outside generated code, each with its region."""
-    scale = seconds / (copying + sum(piece.seconds for piece in alone))
+    scale = seconds / (calling + sum(piece.seconds for piece in alone))
     kernels = []
     for piece in alone:
         name = max(piece.calls, key=flops.of).op if piece.calls else str(piece.region)
-        work = sum(map(flops.of, piece.calls))
-        kernels.append((piece.region, _kernel(name, piece.calls, piece.seconds * scale, work, True)))
-    return [*kernels, (None, _kernel("calls and copies", (), copying * scale, 0, bool(alone)))]
+        kernels.append((piece.region, _kernel(name, piece.calls, piece.seconds * scale, piece.flops, True)))
+    return [*kernels, (None, _kernel("calls and copies", (), calling * scale, 0, bool(alone)))]
 
 
 def _spans(

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from relayx import files
+from relayx.graph import phrases
 
 _ROWS, _REGION_ROWS = 24, 8
 #: Of a column of names.
@@ -69,7 +70,8 @@ class Profile:
         regions = sorted(self.regions, key=lambda region: -region.seconds)
         kernels = sorted(((k, r) for r in regions for k in r.kernels), key=lambda pair: -pair[0].seconds)
         flops = sum(region.flops for region in regions)
-        lines = [f"{self.total * 1e3:.4g} ms a call, {flops / 1e9:.3g} GFLOP, {flops / 1e9 / self.total:.1f} GFLOP/s"]
+        rate = f"{flops / 1e9 / self.total:.1f} GFLOP/s"
+        lines = [f"{phrases.duration(self.total)} a call, {phrases.operations(flops)}, {rate}"]
         rows = [(r, [r.name, r.backend or "", str(len(r.kernels))]) for r in regions]
         lines += self._block(["region", "back end", "kernels"], rows, None if full else _REGION_ROWS)
         words = [(k, [k.name, r.name, _listed(k.sources or k.ops, full)]) for k, r in kernels]
@@ -83,7 +85,7 @@ class Profile:
             seconds, flops = sum(item.seconds for item in items), sum(item.flops for item in items)
             mark = "~" * any(kernel.is_estimate for item in items for kernel in getattr(item, "kernels", [item]))
             rate = f"{flops / 1e9 / seconds:.1f}" if flops and seconds else ""
-            return [f"{mark}{seconds * 1e3:.3f}", f"{seconds / self.total:.1%}", rate]
+            return [f"{mark}{seconds * 1e3:.3f}", phrases.share(seconds, self.total), rate]
 
         cells = [["ms", "share", "GFLOP/s", *titles]]
         cells += [[*figures([item]), *(_plain(word, most) for word in words)] for item, words in rows[:most]]
@@ -122,6 +124,4 @@ def _listed(names: Sequence[str], full: bool) -> str:
 
 
 def _plain(text: str, most: int | None) -> str:
-    """The end of a layer's name tells more than its start."""
-    text = "".join(char if char.isprintable() else " " for char in text)
-    return text if most is None or len(text) <= _WIDTH else f"...{text[3 - _WIDTH :]}"
+    return phrases.printable(text if most is None else phrases.abridged(text, _WIDTH))

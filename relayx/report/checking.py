@@ -1,5 +1,6 @@
 """`check`: hold a compiled model against its source framework, and on a mismatch find which step is at fault."""
 
+import os
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -8,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from relayx import compilation, description, frontends, samples, signature
+from relayx.backends.registry import Backends
 from relayx.errors import Error
 from relayx.graph.view import Node
 from relayx.model import Model
 from relayx.passes import excerpts
 from relayx.report import faults, frameworks, layers, reference
-from relayx.report.differences import Tolerance, difference, is_telling, worst
+from relayx.report.differences import Tolerance, blind_spot, difference, worst
 from relayx.report.frameworks import Framework
 from relayx.report.layers import Case
 
@@ -40,25 +42,31 @@ def check(
     tolerance: float | None = None,
     units: int = 0,
     reproducer: faults.Path | None = None,
-    **options: Any,
+    target: Any = None,
+    backends: Backends | None = None,
+    precision: str = "float32",
+    placement: Any = None,
 ) -> Agreement:
     """Compile a model, and compare it with the framework that it comes from. A mismatch raises `relayx.Error`.
 
     Args:
-        source, inputs, options: As for `compile`.
+        source, inputs, target, backends, precision, placement: As for `compile`.
         data: Arrays to run on, by name or in order. By default those in `inputs`, or else seeded examples.
         tolerance, units, reproducer: As for `Verify`. With bfloat16, the tolerance is 0.1 by default.
     """
-    if tolerance is None and options.get("precision") == "bfloat16":
+    if tolerance is None and precision == "bfloat16":
         tolerance = _BFLOAT16_TOLERANCE
     limits = faults.checked_options(tolerance, units, reproducer)
     loaded = frontends.load(source, inputs)
+    is_file = isinstance(source, str | os.PathLike)
+    if is_file and reproducer is not None and os.path.exists(reproducer) and os.path.samefile(source, reproducer):
+        raise Error(f"the reproducer {os.fspath(reproducer)!r} is also the model; give it another name")
     if description.kernels(loaded):
         raise Error("the module is already compiled, so there is nothing to compare; use the one from before Dispatch")
     framework = frameworks.of(source, inputs) or Framework(
         "TVM's own build", lambda feed: reference.run(reference.prepared(loaded), list(feed.values()))
     )
-    model = compilation.compile(loaded, **options)
+    model = compilation.compile(loaded, target=target, backends=backends, precision=precision, placement=placement)
     arrays = _arrays(model, loaded, inputs, data)
     feed = {port.name: array for port, array in zip(model.inputs, arrays, strict=True)}
     actual = reference.outputs(model, arrays)
@@ -68,8 +76,8 @@ def check(
         with reference.apart():
             fault = _blame(framework, loaded, model, feed, actual, expected, limits)
             raise Error(fault.message(f"the compiled model differs from {framework.name}", found, reproducer, limits))
-    if not is_telling(expected):
-        raise Error(f"{framework.name} gives nothing but NaN on these inputs, so nothing was checked; give real ones")
+    if reason := blind_spot(expected):
+        raise Error(f"in {framework.name}, {reason}, which checks nothing; give real ones")
     errors = (difference(*pair, limits).error for pair in zip(actual, expected, strict=True))
     return Agreement(framework.name, dict(zip((port.name for port in model.outputs), errors, strict=True)))
 

@@ -8,14 +8,14 @@ import numpy as np
 
 #: The tolerance if none is given, for floats of 16 bits and for wider ones.
 _NARROW, _WIDE = 1e-2, 1e-4
-#: From here on, a value is taken for a mask, and says nothing of the size of the others.
-_MASK = 1e9
+#: Beyond these, a value is taken for a mask, and says nothing of the size of the others. BERT adds -10,000.
+_LOW_MASK, _HIGH_MASK = -9e3, 1e9
 
 
 class Tolerance(NamedTuple):
     #: For floats, relative to the expected value or to the root mean square of its tensor, whichever is larger.
     relative: float | None = None
-    #: For integers.
+    #: For integers. Booleans must be equal.
     units: int = 0
 
 
@@ -49,6 +49,8 @@ def difference(actual: np.ndarray, expected: np.ndarray, tolerance: Tolerance) -
     default = _NARROW if expected.dtype.itemsize < 4 else _WIDE
     limit = tolerance.units if is_integer else default if tolerance.relative is None else tolerance.relative
     errors = (_units if is_integer else _relative)(actual.ravel(), expected.ravel())
+    if expected.dtype.kind == "b":
+        errors = np.where(errors, math.inf, 0)
     if not errors.any():
         return Difference(0, limit, is_integer, "is the same")
     place = tuple(map(int, np.unravel_index(errors.argmax(), expected.shape)))
@@ -66,7 +68,7 @@ def _relative(actual: np.ndarray, expected: np.ndarray) -> Any:
     with np.errstate(all="ignore"):
         actual, expected = actual.astype("float64"), expected.astype("float64")
         sizes = np.abs(expected)
-        usual = sizes[sizes < _MASK]
+        usual = sizes[(expected > _LOW_MASK) & (expected < _HIGH_MASK)]
         scale = math.sqrt(np.mean(usual**2)) if usual.any() else 1.0
         errors = np.abs(actual - expected) / np.maximum(sizes, scale)
     errors[np.isnan(errors)] = math.inf
@@ -84,6 +86,11 @@ def worst(actual: Sequence[np.ndarray], expected: Sequence[np.ndarray], toleranc
     return found[index]._replace(detail=f"output {index} {found[index].detail}")
 
 
-def is_telling(expected: Sequence[np.ndarray]) -> bool:
-    """Outputs that are all NaN agree with nearly any fault."""
-    return not any(array.size for array in expected) or any(np.any(array == array) for array in expected)
+def blind_spot(expected: Sequence[np.ndarray]) -> str | None:
+    """Why these outputs would agree with nearly any fault, if they would."""
+    for index, array in enumerate(expected):
+        if array.size and np.isnan(array).all():
+            return f"these inputs give nothing but NaN in output {index}"
+    if any(array.size for array in expected) and not any(np.isfinite(array).any() for array in expected):
+        return "these inputs give nothing but NaN and infinities"
+    return None

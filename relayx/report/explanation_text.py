@@ -6,8 +6,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import Any
 
-from relayx.report import phrases
-from relayx.report.phrases import counted
+from relayx.graph import phrases
+from relayx.graph.phrases import counted
 
 _WIDTH, _HEIGHT = 100, 36
 _MOST_ENTRIES = 8

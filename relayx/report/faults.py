@@ -17,7 +17,7 @@ from relayx.errors import Error
 from relayx.graph import marks
 from relayx.model import Model
 from relayx.passes.rewrites import rewrites
-from relayx.report import kernels, layers, reference, reproducer
+from relayx.report import culprits, layers, reference, reproducer
 from relayx.report.differences import Difference, Tolerance
 from relayx.report.layers import Case
 
@@ -71,11 +71,11 @@ def in_pass(whole: Case, tolerance: Tolerance, first: tuple[Any, Sequence[np.nda
 
 
 def in_kernel(
-    mod: Any, arrays: Sequence[np.ndarray], backends: Sequence[Backend], build: kernels.Build, tolerance: Tolerance
+    mod: Any, arrays: Sequence[np.ndarray], backends: Sequence[Backend], build: culprits.Build, tolerance: Tolerance
 ) -> Fault | None:
     """`mod` is extracted. None if no region is found to be wrong on its own."""
     with suppress(Error):
-        if culprit := kernels.find(mod, arrays, backends, build, tolerance):
+        if culprit := culprits.find(mod, arrays, backends, build, tolerance):
             return Fault([str(culprit), f"There, {culprit.difference.detail}"], culprit.case)
     return None
 
@@ -94,7 +94,7 @@ def in_dispatch(extracted: Any, whole: Case, actual: Any, tolerance: Tolerance) 
             call = node.operands[0] if node.op == "tuple_item" else node
             if call.op == "call" and (name := call.operands[0].attrs.get("name", "")) in generated:
                 calls = dialects.of(extracted).read(extracted[name]).calls()
-                place = f"{name!r} of the back end {generated[name][marks.BACKEND]!r} ({kernels.describe(calls)})"
+                place = f"{name!r} of the back end {generated[name][marks.BACKEND]!r} ({culprits.describe(calls)})"
                 findings = [f"The first region that differs is {place}"]
     return Fault(findings, replace(whole, after=actual))
 

@@ -1,8 +1,8 @@
 """Ask each region's code generator for its kernels and their code. Nothing is compiled."""
 
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
 
@@ -14,9 +14,9 @@ from relayx.backends.contract import Backend, Program, Subgraph
 from relayx.dialects.attributes import of_function
 from relayx.errors import Error
 from relayx.graph import marks
-from relayx.graph.view import Node
 from relayx.model import Model
 from relayx.passes import dispatching
+from relayx.passes.standins import with_kernels
 
 
 @dataclass
@@ -54,18 +54,12 @@ def generate(mod: Any, model: Model | None, with_code: bool) -> tuple[Any, dict[
 
 
 def _code(backend: Backend, region: Subgraph) -> Code:
-    assert backend.codegen is not None
-    code = Code(backend.name)
-
-    def mark(name: str, nodes: Sequence[Node]) -> Any:
-        code.kernels.append((name, [node.index for node in nodes]))
-        return compat.tir.Evaluate(0)
-
     registry.start(backend)
     try:
-        result = backend.codegen(replace(region, mark=mark))
+        result, kernels = with_kernels(backend, region)
     except Exception as error:
         raise Error(f"the code generator of {backend.name!r} raised {type(error).__name__}: {error}") from error
+    code = Code(backend.name, [(name, [node.index for node in nodes]) for name, nodes in kernels])
     result = result.tir if isinstance(result, Program) else result
     result = result.mod if isinstance(result, compat.Schedule) else result
     if isinstance(result, str):

@@ -15,6 +15,7 @@ from relayx.graph import marks, tasks
 from relayx.graph.edits import Choice, Refusal
 from relayx.graph.view import FREE, Graph, Node, Type
 from relayx.passes import composites
+from relayx.passes.inspection import owner
 
 #: Calls within calls multiply. Beyond this many items, a function that was written out once is only named.
 _MOST_ITEMS = 200_000
@@ -114,7 +115,7 @@ class _Writer:
         if parent.region or not any(mark in attrs for mark in (marks.LIFTED, *marks.GROUPED)):
             return self._add("block", name or "function", parent)
         box = self._add("region", name or attrs.get(marks.NAME, "anonymous"), parent)
-        box.attrs, box.backend = attrs, next((attrs[mark] for mark in marks.OWNED if mark in attrs), None)
+        box.attrs, box.backend = attrs, owner(attrs)
         # What is inside a closure that was merely lifted may have regions of its own.
         box.region = box if any(mark in attrs for mark in marks.GROUPED) else None
         return box

@@ -110,25 +110,18 @@ class Trace:
 
     def excerpt(self, nodes: Sequence[Node], outputs: Sequence[Node]) -> tuple[Any, list[np.ndarray]]:
         """A module of these nodes alone, and the inputs that they had."""
-        inputs = excerpts.inputs_of(nodes, self.graph.inputs)
+        with apart():
+            mod, inputs = excerpts.cut_out(self.module, nodes, outputs, self.graph.inputs)
         if not all(node in self.values for node in inputs):
             raise Error("what these layers read is no tensor")
-        with apart():
-            mod = excerpts.excerpt(self.module, {node: f"value{node.index}" for node in inputs}, nodes, outputs)
         return mod, [self.values[node] for node in inputs]
 
 
 def trace(mod: Any, arrays: Sequence[np.ndarray]) -> Trace:
     """Of `main` as it is: a call of a function is one step."""
     graph = dialects.of(mod).read_module(mod)["main"]
-    steps = [node for node in graph.nodes if excerpts.is_step(node)]
-    tensors = [node for node in steps if node.type.dtype]
-    values = dict(zip(graph.inputs, arrays, strict=True))
-    if tensors:
-        with apart():
-            probe = excerpts.excerpt(mod, {node: f"input{node.index}" for node in graph.inputs}, steps, tensors)
-        values.update(zip(tensors, run(prepared(probe), arrays), strict=True))
-    return Trace(mod, graph, values)
+    with apart():
+        return Trace(mod, graph, excerpts.probed(mod, graph, arrays, lambda probe: run(prepared(probe), arrays)))
 
 
 def trace_ops(mod: Any, arrays: Sequence[np.ndarray]) -> Trace:

@@ -7,7 +7,7 @@ import textwrap
 import traceback
 import warnings
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from types import FrameType
@@ -16,12 +16,12 @@ from typing import Any
 import numpy as np
 import tvm
 
-from relayx import compat, description, dialects, samples, signature
+from relayx import compat, description, dialects
 from relayx.errors import Error
-from relayx.frontends.inputs import module_signature
 from relayx.passes.extraction import extract
 from relayx.report import faults, reference
-from relayx.report.differences import Difference, is_telling, worst
+from relayx.report.differences import Difference, blind_spot, worst
+from relayx.report.feed import Feed
 from relayx.report.layers import Case
 
 #: How many modules keep their results.
@@ -97,8 +97,7 @@ class Verify:
     ) -> None:
         self._tolerance = faults.checked_options(tolerance, units, reproducer)
         self._reproducer = reproducer
-        is_several = inputs is None or isinstance(inputs, Mapping | tuple | list)
-        self._inputs = inputs if is_several else [inputs]
+        self._feed = Feed(inputs)
         #: Each pass so far, in the order in which they ended.
         self.stages: list[Stage] = []
         self.enter_pass_ctx()
@@ -122,13 +121,12 @@ class Verify:
         self._running: list[_Running] = []
         self._versions: deque[tuple[Any, _Version]] = deque(maxlen=_KEPT)
         self._first_stage = len(self.stages)
-        self._misfit: Error | None = None
-        self._has_fitted = False
+        self._feed.restart()
         self._handling = sys.exc_info()[1]
 
     def exit_pass_ctx(self) -> None:
         skipped = [stage for stage in self.stages[self._first_stage :] if stage.status == "unchecked"]
-        misfit = None if self._has_fitted else self._misfit
+        misfit = self._feed.misfit
         is_unwinding = sys.exc_info()[1] is not self._handling
         self.enter_pass_ctx()
         if is_unwinding:
@@ -175,8 +173,10 @@ class Verify:
 
     def _judge(self, name: str, before: Any, after: Any) -> Stage:
         if reference.is_copy(before, after) or reference.is_same(before, after):
+            if (known := self._known(before)) and known.anchor and not self._known(after):
+                self._versions.append((after, known))
             return Stage(name, "unchanged")
-        old = self._version(before)
+        old = self._version(before, may_be_new=True)
         new = self._version(after)
         names = [name]
         if old.outputs is None and old.anchor:
@@ -191,18 +191,23 @@ class Verify:
         if not found.passes:
             return Stage(name, "failed", self._message(list(dict.fromkeys(names)), before, old, new, found))
         new.first = new.first or old.first or (old.module, old.arrays)
-        if not is_telling(old.outputs):
-            return Stage(name, "unchecked", "these inputs give nothing but NaN")
+        if reason := blind_spot(old.outputs):
+            return Stage(name, "unchecked", reason)
         return Stage(name, "passed", f"error {found.error:.2g}")
 
-    def _version(self, mod: Any) -> _Version:
+    def _known(self, mod: Any) -> _Version | None:
+        return next((version for other, version in self._versions if reference.is_copy(other, mod)), None)
+
+    def _version(self, mod: Any, may_be_new: bool = False) -> _Version:
         """Passes that only group ops, or infer types, leave one program, which is built once."""
-        if known := next((version for other, version in self._versions if reference.is_copy(other, mod)), None):
+        if known := self._known(mod):
             return known
         try:
             if "main" not in mod or isinstance(mod["main"], compat.tir.PrimFunc):
                 raise Error(f"it has no `main` in {dialects.installed().NAME.capitalize()}")
-            arrays = self._arrays(mod)
+            if may_be_new and self._feed.renew(mod):
+                self._versions.clear()  # Their results are for other inputs.
+            arrays = self._feed.arrays(mod)
             version = _Version(reference.prepared(mod), arrays)
         except Error as error:
             version = _Version(mod, problem=str(error))
@@ -211,28 +216,6 @@ class Verify:
             version = next((other for other in alike if _is_same_input(other.arrays, arrays)), version)
         self._versions.append((mod, version))
         return version
-
-    def _arrays(self, mod: Any) -> list[np.ndarray]:
-        """By name where that fits, since a pass may drop or reorder parameters; once it renames them, in order."""
-        ports = [signature.Port(item.name, item.shape, item.dtype) for item in module_signature(mod)]
-        if self._inputs is None:
-            with reference.apart():
-                self._inputs = samples.of(mod.clone())
-        given = self._inputs
-        try:
-            if isinstance(given, Mapping) and (not self._has_fitted or all(port.name in given for port in ports)):
-                arrays = signature.bind(
-                    ports, (), {port.name: given[port.name] for port in ports if port.name in given}
-                )
-            else:
-                arrays = signature.bind(ports, list(given.values() if isinstance(given, Mapping) else given), {})
-        except Error as error:
-            self._misfit = self._misfit or error
-            raise
-        if not self._has_fitted and len({port.name for port in ports}) == len(ports):
-            self._inputs = {port.name: array for port, array in zip(ports, arrays, strict=True)}
-        self._has_fitted = True
-        return arrays
 
     def _message(self, names: list[str], before: Any, old: _Version, new: _Version, found: Difference) -> str:
         who = f"the pass {names[0]!r}" if len(names) == 1 else f"one of the passes {', '.join(map(repr, names))}"

@@ -6,7 +6,7 @@ A section is a title and rows. A row is a key, a text and the items that it link
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from relayx.report import phrases
+from relayx.graph import phrases
 from relayx.report.explanation import cause_of, facts_of
 from relayx.report.explanation_text import reason
 from relayx.report.outline import Item

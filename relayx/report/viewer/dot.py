@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from relayx.report import phrases
+from relayx.graph import phrases
 from relayx.report.outline import Item
 from relayx.report.subject import Subject
 from relayx.report.viewer import graphviz

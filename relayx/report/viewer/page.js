@@ -61,7 +61,7 @@ function select(item, moveThere) {
 function addLinks(parent, targets) {
   for (const target of targets.slice(0, MOST_LINKS)) {
     const layer = target.kind === "kernel" ? target.caption[3] : target.layer;
-    const name = layer ? `${target.title} · ${layer}` : target.title;
+    const name = layer ? `${target.title} · ${layer.length > 48 ? `...${layer.slice(-45)}` : layer}` : target.title;
     add(parent, "button", name).onclick = () => select(target, true);
   }
   if (targets.length > MOST_LINKS) add(parent, "p", `and ${targets.length - MOST_LINKS} more`);

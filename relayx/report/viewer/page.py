@@ -4,7 +4,7 @@ import json
 from importlib import resources
 from typing import Any
 
-from relayx.report import phrases
+from relayx.graph import phrases
 from relayx.report.outline import Item, Value
 from relayx.report.viewer import graphviz
 from relayx.report.viewer.details import Details, Section

@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
+from relayx.graph import phrases
 from relayx.graph.vocabulary import HEAVY
 from relayx.passes.rewrites import rewrites
-from relayx.report import phrases
 from relayx.report.outline import Item, Value
 from relayx.report.subject import Subject, ops_of
 from relayx.report.viewer import grouping, pairing
@@ -48,17 +48,27 @@ class Scene:
                 if code and len(code.kernels) == len(region.kernels):
                     inside = [item for item in box.walk() if item in self.kernels]
                     seconds |= {item: region.kernels[self.kernels[item]].seconds for item in inside}
-        estimates = {
-            (kernel.name, layer): kernel.seconds
-            for region in self.profile.regions
-            for kernel in region.kernels
-            for layer in kernel.sources
-            if kernel.is_estimate
-        }
-        ops = self.sides[-1].root.ops()
-        seconds |= {op: estimates.pop((op.title, op.layer)) for op in ops if (op.title, op.layer) in estimates}
+        seconds |= self._estimates()
         if not seconds and any(region.backend for region in measured.values()):
             self.sides[-1].notes.append("The profile names none of these regions, so it is of another model.")
+        return seconds
+
+    def _estimates(self) -> dict[Item, float]:
+        """Each of TVM's kernels takes the next ops that fit it. Its time goes to the one that it is named for."""
+        waiting = defaultdict(list)
+        for op in self.sides[-1].root.ops():
+            waiting[op.region.title if op.region and op.backend else None, op.title].append(op)
+        seconds = {}
+        for region in self.profile.regions:
+            for kernel in (kernel for kernel in region.kernels if kernel.is_estimate):
+                members = []
+                for name in kernel.ops:
+                    ops = waiting[region.name if region.backend else None, name]
+                    if found := next((op for op in ops if not op.layer or op.layer in kernel.sources), None):
+                        ops.remove(found)
+                        members.append(found)
+                if lead := next((op for op in members if op.title == kernel.name), None):
+                    seconds[lead] = kernel.seconds
         return seconds
 
     def is_drawn(self, value: Value) -> bool:

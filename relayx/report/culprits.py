@@ -13,14 +13,14 @@ from typing import Any
 
 import numpy as np
 
-from relayx import compat, dialects, samples
+from relayx import dialects, samples
 from relayx.backends.contract import Backend, Subgraph
 from relayx.errors import Error
 from relayx.graph.view import Node
 from relayx.model import Model
 from relayx.passes import excerpts
 from relayx.passes.inspection import regions
-from relayx.passes.standins import build_with
+from relayx.passes.standins import build_with, with_kernels
 from relayx.report import reference
 from relayx.report.differences import Difference, Tolerance, worst
 from relayx.report.layers import Case
@@ -58,21 +58,22 @@ def find(
 ) -> Culprit | None:
     """`mod` is extracted and not yet dispatched. None if no region alone is beyond the tolerance."""
     dialect = dialects.of(mod)
-    named = {item.name: item for item in backends if item.codegen or dialect.has_generator(item.name)}
+    coded = [item for item in backends if item.codegen or dialect.has_generator(item.name)]
     found = {region.name: region.backend for region in regions(mod)}
     with reference.apart():
         trace = reference.trace(mod, arrays)
         for call, name in _calls(trace, found):
-            backend = next((item for key, item in named.items() if found[name] in (key, None)), None)
-            if backend is None:
+            # A region that `Partition` did not make goes to the first back end that takes it all.
+            takers = [item for item in coded if found[name] in (item.name, None)]
+            if not takers:
                 continue
             part, inputs, expected = _alone(trace, call)
-            recorder = _Recorder(backend)
-            model = build_with(build, part, [backend], recorder.generate)
+            recorder = _Recorder(takers[0])
+            model = build_with(build, part, takers, recorder.generate)
             difference = worst(reference.outputs(model, inputs), expected, tolerance)
             if not difference.passes:
                 case = Case(reference.prepared(part), inputs, model, inputs)
-                culprit = Culprit(backend.name, name, None, dialect.read(mod[name]).calls(), case, difference)
+                culprit = Culprit(recorder.backend.name, name, None, dialect.read(mod[name]).calls(), case, difference)
                 with suppress(Error):
                     return _narrowed(culprit, part, recorder, build, tolerance)
                 return culprit
@@ -88,19 +89,15 @@ def _calls(trace: reference.Trace, names: Container[str]) -> Iterator[tuple[Node
 
 def _alone(trace: reference.Trace, call: Node) -> tuple[Any, list[np.ndarray], list[np.ndarray]]:
     """A call as a module, with its inputs and outputs. One in a branch or a callee may get made-up inputs."""
-    inputs = excerpts.inputs_of([call], trace.graph.inputs)
-    part = excerpts.excerpt(trace.module, {item: f"input{i}" for i, item in enumerate(inputs)}, [call], [call])
+    part, inputs = excerpts.cut_out(trace.module, [call], [call], trace.graph.inputs)
     is_known = all(item.origin in trace.values for item in inputs)
     arrays = [trace.values[item.origin] for item in inputs] if is_known else samples.of(part)
-    return (
-        part,
-        arrays,
-        [trace.values[call]] if call in trace.values else reference.run(reference.prepared(part), arrays),
-    )
+    expected = [trace.values[call]] if call in trace.values else reference.run(reference.prepared(part), arrays)
+    return part, arrays, expected
 
 
 class _Recorder:
-    """Notes which ops each kernel of a region computes: as its back end marks them, or else match by match."""
+    """Notes who generates a region, and which ops each kernel computes: as marked, or else match by match."""
 
     def __init__(self, backend: Backend) -> None:
         self.backend = backend
@@ -109,15 +106,10 @@ class _Recorder:
 
     def generate(self, backend: Backend, region: Subgraph) -> Any:
         position = {node: index for index, node in enumerate(node for node in region.nodes if node.is_op)}
-
-        def mark(name: str, nodes: Sequence[Node]) -> Any:
-            self.kernels.append((name, [position[node] for node in nodes if node.is_op]))
-            return compat.tir.Evaluate(0)
-
-        assert backend.codegen is not None
-        code = backend.codegen(replace(region, mark=mark))
-        for match in () if self.kernels else region.matches:
-            mark(match.name, match.nodes)
+        code, kernels = with_kernels(backend, region)
+        kernels = kernels or [(match.name, match.nodes) for match in region.matches]
+        self.backend = backend
+        self.kernels = [(name, [position[node] for node in nodes if node.is_op]) for name, nodes in kernels]
         return code
 
 
@@ -137,9 +129,8 @@ def _narrowed(culprit: Culprit, part: Any, recorder: _Recorder, build: Build, to
         ends = [node for node in excerpts.outputs_of(nodes) if node in trace.values]
         mod, inputs = trace.excerpt(nodes, ends)
         model = build(mod, [recorder.backend])
-        return Case(mod, inputs, model, inputs), worst(
-            reference.outputs(model, inputs), [trace.values[n] for n in ends], tolerance
-        )
+        expected = [trace.values[node] for node in ends]
+        return Case(mod, inputs, model, inputs), worst(reference.outputs(model, inputs), expected, tolerance)
 
     last = bisect.bisect_left(range(len(kernels)), True, key=lambda last: not attempt(0, last)[1].passes)
     if last == len(kernels):
