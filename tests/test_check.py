@@ -78,6 +78,8 @@ def test_a_function_that_partition_did_not_make_is_laid_to_the_back_end_that_too
     right = relayx.Backend("right", ops=["abs"], codegen=lambda region: np.abs)
     wrong = relayx.Backend("wrong", ops=["exp"], codegen=lambda region: np.expm1)
     assert "back end 'wrong' is at fault" in refusal(mod, backends=[right, wrong])
+    regions = relayx.compile(mod, backends=[right, wrong]).profile(ir.random(8)).regions
+    assert [region.backend for region in regions] == ["right", "wrong", None]
 
 
 def test_a_wrong_rule_is_named(monkeypatch):

@@ -176,6 +176,12 @@ def test_each_model_gets_examples_of_its_own():
     assert message.startswith("the pass 'Nudge' changed")
 
 
+def test_a_pass_that_binds_a_parameter_is_right_for_that_value_only():
+    mod = ir.module(lambda n, x, w: n.add(x, w), x=(2, 8), w=(2, 8))
+    bind = named("Bind", lambda _: ir.module(lambda n, x: n.add(x, ir.const(X)), x=(2, 8)))
+    assert "give Verify the same ones" in failure(bind, mod)
+
+
 def test_outputs_that_agree_with_any_fault_check_nothing():
     nan, inf, one = np.float32([[np.nan], [np.inf], [1]])
     assert "NaN in output 1" in blind_spot([one, nan]) and "infinities" in blind_spot([inf])

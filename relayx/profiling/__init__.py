@@ -44,8 +44,8 @@ def profile(
         warnings.simplefilter("ignore")  # The first build has given them.
         stamped = Stamped(module, backends, build)
         module = stamped.model.module
-        sized, names = pieces.sized(module, arrays), {mark.region.name for mark in stamped.marks.values()}
-        alone, calling = pieces.timed(sized, arrays, names, backends, build)
+        sized = pieces.sized(module, arrays)
+        alone, calling = pieces.timed(sized, arrays, stamped.owners, backends, build)
     total, records = _measure(run, lambda: stamped.clock.record(lambda: stamped.model(*arrays)))
     sums = [np.bincount(record[:, 0].astype(int), record[:, 2], len(stamped.marks) + 1) for record in records]
     seconds = np.median(sums, axis=0)
@@ -60,9 +60,8 @@ def profile(
         *estimated,
     ]:
         kernels.setdefault(name, []).append(kernel)
-    found = [
-        Region(item.name, item.backend, tuple(kernels[item.name])) for item in regions(module) if item.name in kernels
-    ]
+    owners = {item.name: item.backend for item in regions(module)} | stamped.owners
+    found = [Region(name, backend, tuple(kernels[name])) for name, backend in owners.items() if name in kernels]
     spans = _spans(typical, stamped.marks, generated, estimated)
     return Profile(total, (*found, Region(_HOST_NAME, None, tuple(kernels[None]))), spans)
 

@@ -28,6 +28,8 @@ class Stamped:
         self.clock = Clock()
         #: What each number stands for.
         self.marks: dict[int, Mark] = {}
+        #: The back end of each region that is stamped.
+        self.owners: dict[str, str] = {}
         self.model = build_with(build, module, backends, self._generate)
 
     def _generate(self, backend: Backend, region: Subgraph) -> Program:
@@ -35,6 +37,7 @@ class Stamped:
             self.marks[len(self.marks) + 1] = Mark(region, name, nodes)
             return _once_idle(region.target, self.clock.stamp(len(self.marks)))
 
+        self.owners[region.name] = backend.name
         enter, leave = stamp(None, ()), _once_idle(region.target, self.clock.stamp(HOST))
         kernel = generate(backend, replace(region, mark=stamp))
         if kernel.c_source:

@@ -8,7 +8,7 @@ import traceback
 import warnings
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from types import FrameType
 from typing import Any
@@ -227,6 +227,9 @@ class Verify:
                 fault = faults.in_dispatch(extract(before), whole, new.outputs, self._tolerance)
             else:
                 fault = faults.in_pass(whole, self._tolerance, old.first)
+            if len(new.arrays) < len(old.arrays):
+                hint = "`main` has lost parameters; if they were bound to values, give Verify the same ones"
+                fault = replace(fault, findings=[*fault.findings, hint])
             return fault.message(f"{who} changed the result", found, self._reproducer, self._tolerance)
 
 
