@@ -171,6 +171,10 @@ def test_a_failed_build_says_why_and_keeps_the_library(tmp_path, monkeypatch, ca
     monkeypatch.setenv("CXX", str(tmp_path / "absent"))
     assert main(["build-dnnl"]) == 1
     assert "needs a C++17 compiler" in capsys.readouterr().err
+    (tmp_path / "cmake").write_text("#!/absent/python\n")
+    monkeypatch.setattr(library, "find_cmake", lambda: str(tmp_path / "cmake"))
+    assert main(["build-dnnl"]) == 1
+    assert "install it again" in capsys.readouterr().err
     assert {path: path.read_bytes() for path in library.folder().iterdir()} == before
 
 

@@ -10,7 +10,7 @@ from ir import RELAY, assert_close, const, module, random, run_stock
 from oracle import Onnx, reference
 
 import relayx
-from relayx import targets
+from relayx import processor
 from relayx.backends import dnnl
 
 SEEDS = range(int(os.environ.get("RELAYX_TEST_SEEDS", "1")))
@@ -227,8 +227,28 @@ def test_what_onednn_lacks_is_refused_with_the_reason():
     }
 
 
+def test_long_sums_are_left_to_a_back_end_that_keeps_them_accurate(kernels):
+    """In one accumulator, the mean of a million equal numbers is 1% off."""
+
+    def build(net, x):
+        mean = net.mean(x, axis=[2, 3], keepdims=True)
+        centred = net.subtract(x, mean)
+        variance = net.mean(net.multiply(centred, centred), axis=[2, 3], keepdims=True)
+        normalised = net.divide(centred, net.sqrt(net.add(variance, const(1e-5))))
+        return normalised, net.softmax(net.reshape(x, (1, -1))), net.adaptive_avg_pool2d(x, (1, 1))
+
+    mod = relayx.transform.Partition(["dnnl"])(module(build, x=(1, 1, 400, 400)))
+    refused = [refusal.op for refusal in relayx.refusals(mod) if "accuracy" in refusal.detail]
+    assert sorted(refused) == ["mean", "mean", "nn.adaptive_avg_pool2d", "nn.softmax"]
+
+    x = np.full((1, 2, 200, 200), 0.1, "float32")
+    model = relayx.compile(module(lambda net, x: net.mean(x, axis=[2, 3]), x=x.shape), backends=["dnnl"])
+    assert kernels == ["reduction"]
+    assert_close(model(x), x[..., 0, 0], tolerance=2e-4)
+
+
 def test_bfloat16_rounds_the_operands_and_accumulates_in_float32():
-    if "avx512bf16" not in targets.host_features():
+    if "avx512bf16" not in processor.features():
         pytest.skip("this CPU has no bfloat16 instructions")
     import torch
 

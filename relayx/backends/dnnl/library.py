@@ -81,7 +81,10 @@ def build(onednn: str | None = None) -> Path:
 
 
 def _run(command: Sequence[str]) -> None:
-    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    except OSError as error:
+        raise Error(f"cannot run {command[0]!r} ({error.strerror}); install it again") from None
     if done.returncode == 0:
         return
     if "CMAKE_CXX_COMPILER" in done.stderr:

@@ -7,7 +7,7 @@ from typing import Any
 
 from relayx.backends.contract import Subgraph
 from relayx.backends.dnnl.ops import OPS
-from relayx.backends.dnnl.patterns import COMPOSITES, INPUT, objection
+from relayx.backends.dnnl.patterns import COMPOSITES, INPUT
 from relayx.backends.dnnl.steps import Operand, Step, Unsupported, Value, shape_of
 from relayx.graph.forms import Match
 from relayx.graph.view import Node, Type
@@ -18,17 +18,15 @@ _MOST_ELEMENTS = 1 << 29
 
 
 def check(match: Match) -> str | None:
-    node = match.root
-    for kind in (kind for item in (node, *_reads(node, match)) for kind in item.type.tensors()):
+    reads = _reads(match.root, match)
+    for kind in (kind for item in (match.root, *reads) for kind in item.type.tensors()):
         if kind.dtype != "float32":
             return f"{kind.dtype} is not supported"
         shape = kind.shape or ()
         if not 0 < math.prod(shape) < _MOST_ELEMENTS or len(shape) > _MOST_AXES:
             return f"a tensor of shape {shape} is empty, too large or has over {_MOST_AXES} axes"
-    if INPUT in match.bindings:
-        return objection(match)
     try:
-        OPS[node.op](node, *(_constant(item) if item.is_constant else _input(item.type) for item in node.inputs))
+        _lowered(match, [_constant(item) if item.is_constant else _input(item.type) for item in reads])
     except Unsupported as error:
         return str(error)
     return None
@@ -52,13 +50,19 @@ def lower(region: Subgraph) -> list[Operand]:
         elif node.op == "tuple_item":
             value = operands[0][node.attrs["index"]]
         else:
-            match = matches[node]
-            is_composite = INPUT in match.bindings
-            value = COMPOSITES[match.name][1](match, *operands) if is_composite else OPS[node.op](node, *operands)
+            value = _lowered(matches[node], operands)
             if isinstance(first := _flat(value)[0], Value):
-                first.step.nodes += match.nodes
+                first.step.nodes += matches[node].nodes
         values[node] = _shared(value) if uses[node] > 1 or isinstance(value, list) else value
     return _flat([values[node] for node in region.outputs])
+
+
+def _lowered(match: Match, operands: list[Any]) -> Any:
+    if INPUT not in match.bindings:
+        return OPS[match.root.op](match.root, *operands)
+    if match.root.shape != match[INPUT].shape:
+        raise Unsupported("it broadcasts its input")
+    return COMPOSITES[match.name][1](match, *operands)
 
 
 def _reads(node: Node, match: Match | None) -> list[Node]:

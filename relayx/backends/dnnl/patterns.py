@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 
 from relayx.backends.dnnl.ops import standardise
-from relayx.backends.dnnl.steps import Operand, unary
+from relayx.backends.dnnl.steps import Operand, Unsupported, unary
 from relayx.graph.forms import Form, Match, constant, op, wildcard
 
 
@@ -36,6 +36,7 @@ _HARD_SWISH = op("multiply", INPUT, _optional("divide", _CLIP, _C))
 _MEAN = op("mean", INPUT)
 _centred = op("subtract", INPUT, _MEAN)
 _VARIANCE = op("mean", op("power", _centred, _number(2)) | op("multiply", _centred, _centred))
+_MEANS = _MEAN, _VARIANCE
 _deviation = op("sqrt", op("add", _VARIANCE, _A))
 _LAYER_NORM = op("divide", _centred, _deviation) | op("multiply", _centred, op("divide", _number(1), _deviation))
 
@@ -58,26 +59,17 @@ def _gelu(match: Match, x: Operand) -> Operand:
 
 def _hard_swish(match: Match, x: Operand) -> Operand:
     """x clip(a x + b, 0, top) / c  ==  x clip((a x + b) / top, 0, 1) top / c"""
-    (a, b, c), top = _values(match), match[_CLIP].attrs["a_max"]
+    (a, b, c), low, top = _values(match), match[_CLIP].attrs["a_min"], match[_CLIP].attrs["a_max"]
+    if not (isinstance(top, int | float) and low == 0 and 1 <= top <= 6 and c >= 1):
+        raise Unsupported("its bounds or its divisor are not those of a hard swish")
     return _scaled(unary("hardswish", x, a / top, b / top), top / c)
 
 
 def _layer_norm(match: Match, x: Operand) -> Operand:
-    return standardise(x, match[_MEAN].attrs["axis"], _values(match)[0])
-
-
-def objection(match: Match) -> str | None:
-    if match.root.shape != match[INPUT].shape:
-        return "it broadcasts its input"
-    if _CLIP in match.bindings:
-        low, top = (match[_CLIP].attrs[key] for key in ("a_min", "a_max"))
-        if not (isinstance(top, int | float) and low == 0 and 1 <= top <= 6 and _values(match)[2] >= 1):
-            return "its bounds or its divisor are not those of a hard swish"
-    if _MEAN in match.bindings:
-        means = [match[part].attrs for part in (_MEAN, _VARIANCE)]
-        if not (means[0]["axis"] and all(attrs["keepdims"] and attrs["axis"] == means[0]["axis"] for attrs in means)):
-            return "its two means do not keep the same axes"
-    return None
+    axes = match[_MEAN].attrs["axis"]
+    if not (axes and all(match[part].attrs["keepdims"] and match[part].attrs["axis"] == axes for part in _MEANS)):
+        raise Unsupported("its two means do not keep the same axes")
+    return standardise(x, axes, _values(match)[0])
 
 
 #: Each pattern, and how a match and its input become a value.
