@@ -7,14 +7,17 @@ from contextlib import closing
 
 import pytest
 
+import relayx
 from relayx.placement import cache
 from relayx.placement.cache import Cache
 
 pytestmark = pytest.mark.filterwarnings("error")
 
-#: The module needs no TVM, so the writers load it alone and start quickly.
+#: The module needs no TVM, so the writers skip the package's `__init__` and start quickly.
 WRITER = f"""
-import runpy, sys
+import runpy, sys, types
+sys.modules["relayx"] = types.ModuleType("relayx")
+sys.modules["relayx"].__path__ = {relayx.__path__!r}
 cache = runpy.run_path({cache.__file__!r})["Cache"](sys.argv[1])
 for i in range(int(sys.argv[3])):
     cache.put({{f"{{sys.argv[2]}}{{i}}.{{j}}": i + 1.0 for j in range(200)}})

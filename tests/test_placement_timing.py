@@ -1,6 +1,7 @@
 """Placement by timing. The kernels move a made-up clock, so nothing depends on this machine's speed."""
 
 import re
+import signal
 
 import numpy as np
 import pytest
@@ -157,6 +158,33 @@ def test_a_candidate_that_fails_is_left_out(world):
     with pytest.warns(UserWarning, match="leaves out a candidate.*no such kernel"):
         placed = world.place(layers(), backends)
     assert region_ops(placed) == [("a", ["matmul"]), ("b", ["tanh"])]
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("moment", ["between steps", "in a code generator", "in a kernel"])
+def test_ctrl_c_ends_the_search(world, moment, request):
+    """It must not pass for a candidate that failed."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+    presses = []
+
+    def press(_):
+        presses.append(moment)
+        signal.raise_signal(signal.SIGINT)
+
+    first = relayx.Backend("first", ops=["tanh"], codegen=press if "generator" in moment else lambda _: press)
+    with pytest.raises(KeyboardInterrupt):
+        world.compile(layers(), [first, rivals(world)[0]], progress=press if "steps" in moment else None)
+    assert presses == [moment]
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+@pytest.mark.parametrize("found", [None, "sm_75"])
+def test_a_gpu_that_is_absent_or_too_old_is_an_error_before_any_build(world, monkeypatch, found):
+    monkeypatch.setattr(placement.cuda, "architecture", lambda: found)
+    with pytest.raises(relayx.Error, match="this machine cannot run code for that target"):
+        relayx.compile(layers(), target={"kind": "cuda", "arch": "sm_80"}, backends=rivals(world), placement="measure")
+    assert world.built == []
 
 
 def test_the_key_tells_apart_what_changes_a_timing(world, monkeypatch):

@@ -9,12 +9,14 @@ import tvm
 from relayx import processor, targets
 from relayx.backends.contract import Backend
 from relayx.errors import Error
+from relayx.placement import interrupts
 from relayx.placement.bench import Bench, Build
 from relayx.placement.pricing import by_price
 from relayx.placement.records import choices
 from relayx.placement.search import Search
 from relayx.placement.settings import Measure
 from relayx.placement.subject import Subject
+from relayx.runtime import cuda
 
 __all__ = ["Measure", "choices", "partition"]
 
@@ -37,13 +39,15 @@ def partition(mod: Any, backends: Sequence[Backend], placement: Any, build: Buil
         with Bench(placement, backends, build, target, precision) as bench:
             return Search(subject, bench).run()
 
-    return tvm.transform.module_pass(run, opt_level=0, name="Partition")(mod)
+    with interrupts.kept():
+        return tvm.transform.module_pass(run, opt_level=0, name="Partition")(mod)
 
 
 def _check_runs_here(target: Any) -> None:
-    if target.kind.name == "llvm" and not (
-        targets.architecture(target) == processor.architecture() and targets.features(target) <= processor.features()
-    ):
+    runs = targets.architecture(target) == processor.architecture() and targets.features(target) <= processor.features()
+    if wanted := targets.gpu_architecture(target):
+        runs &= cuda.capability(cuda.architecture() or "sm_0") >= cuda.capability(wanted)
+    if not runs:
         raise Error(
             "measured placement runs the model, and this machine cannot run code for that target; "
             "compile on the target machine, or give relayx.Measure a `cost` function"

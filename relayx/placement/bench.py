@@ -18,7 +18,7 @@ import tvm
 from relayx import samples
 from relayx.backends.contract import Backend
 from relayx.errors import Error, summary
-from relayx.placement import keys
+from relayx.placement import interrupts, keys
 from relayx.placement.cache import Cache
 from relayx.placement.settings import Measure
 
@@ -125,9 +125,9 @@ class Bench:
         """The caller's instruments and warnings are about the caller's model, so they are shut out."""
         if self.has_failed(candidate):
             return None
-        outer = tvm.transform.PassContext.current()
+        context = tvm.transform.PassContext(disabled_pass=list(tvm.transform.PassContext.current().disabled_pass))
         try:
-            with warnings.catch_warnings(), tvm.transform.PassContext(disabled_pass=list(outer.disabled_pass)):
+            with interrupts.kept(), warnings.catch_warnings(), context:
                 warnings.simplefilter("ignore")
                 mod = candidate.module()
                 run = partial(self._build(mod, self._backends), *samples.of(mod))

@@ -9,6 +9,8 @@ from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from pathlib import Path
 
+from relayx import files
+
 #: It is part of the file's name, so that releases with different formats can share a folder.
 VERSION = 1
 _WAIT_SECONDS = 30
@@ -20,7 +22,7 @@ class Cache:
 
     def __init__(self, folder: str | os.PathLike[str] | bool) -> None:
         if folder is True:
-            folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "relayx")
+            folder = files.cache_folder()
         self._path = None if folder is False else Path(folder, f"timings-{VERSION}.sqlite")
         self._known: dict[str, float] = {}
 

@@ -25,6 +25,7 @@ _MOST_SMALL_PIECES = 16
 #: The share of the time that a mixture must save: to be tried, to win its race, and to be kept without one.
 _WORTH_TRYING, _WINS, _UNRACED = 0.01, 0.02, 0.2
 _MOST_MIXTURES = 2
+_MIXTURE = "a mixture"
 
 
 class Search:
@@ -167,9 +168,6 @@ class Search:
         if self._wholes:
             said.append(f"the whole model took {_listing(self._wholes, 'with {} first')}")
         return costs or dict(self._wholes), "; ".join(filter(None, [*said, self._verdict]))
-
-
-_MIXTURE = "a mixture"
 
 
 def _places(owner: Owner) -> dict[Node, str]:
