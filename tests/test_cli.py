@@ -111,3 +111,12 @@ def test_a_terminal_shows_progress(tmp_path):
     subprocess.run(command, stderr=theirs, check=True, env=os.environ | {"PYTHONPATH": path})
     shown = os.read(ours, 4096).decode()
     assert all(step in shown for step in ("loading", "partitioning", "compiling kernels", "saving"))
+
+
+def test_a_reader_that_stops_early_is_no_error():
+    reading, writing = os.pipe()
+    os.close(reading)
+    env = os.environ | {"PYTHONPATH": os.path.dirname(os.path.dirname(relayx.__file__))}
+    command = [sys.executable, "-m", "relayx", "explain", "model.onnx", "-i", "x0=2,8"]
+    done = subprocess.run(command, stdout=writing, stderr=subprocess.PIPE, env=env)
+    assert (done.returncode, done.stderr) == (0, b"")

@@ -2,7 +2,9 @@
 
 import argparse
 import importlib
+import os
 import pkgutil
+import sys
 import warnings
 from collections.abc import Sequence
 from typing import NoReturn
@@ -18,6 +20,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
         try:
             arguments.command(arguments)
+            sys.stdout.flush()
+        except BrokenPipeError:  # The reader, such as `head`, has all that it wants.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         except Error as error:
             say(f"error: {error}")
             return 1

@@ -13,6 +13,7 @@ import numpy as np
 import relayx
 from relayx import files
 from relayx.errors import Error, summary
+from relayx.graph.phrases import printable
 
 _STEPS = {
     "Simplify": "simplifying",
@@ -23,8 +24,7 @@ _STEPS = {
 
 
 def say(message: str) -> None:
-    printable = "".join(char if char.isprintable() else " " for char in message)
-    print(f"relayx: {printable}", file=sys.stderr)
+    print(f"relayx: {printable(message)}", file=sys.stderr)
 
 
 def add_model(parser: argparse.ArgumentParser) -> None:

@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 from relayx.frontends.inputs import Input
 from relayx.frontends.pytorch import arguments
 from relayx.frontends.pytorch.archives import kind_of
-from relayx.frontends.pytorch.capture import _tensors
+from relayx.frontends.pytorch.capture import tensors_of
 from relayx.frontends.pytorch.program import is_tensor, user_inputs
 from relayx.frontends.pytorch.pt2_file import read_pt2
 from relayx.frontends.pytorch.script_file import read_torchscript
@@ -36,4 +36,4 @@ def run(source: Any, inputs: Any, arrays: Sequence[np.ndarray]) -> list[np.ndarr
             bound = arguments.bind(signature, given, root.traced_inputs() if is_script else {})
             args, kwargs = arguments.spread(signature, pytree.tree_map_only(Input, lambda _: next(tensors), bound))
             result = (source if is_script else root)(*args, **kwargs)
-        return [tensor.detach().numpy() for tensor in _tensors(result)]
+        return [tensor.detach().numpy() for tensor in tensors_of(result)]

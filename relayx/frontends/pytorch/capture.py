@@ -40,7 +40,7 @@ class _Flat(nn.Module):
         self.note_assigned(state.assigned(before, state.snapshot(root)))
         if isinstance(result, Mapping):
             self.note_names(str(key) for key, value in result.items() if value is not None)
-        return tuple(_tensors(result))
+        return tuple(tensors_of(result))
 
 
 def capture(source: nn.Module | torch.jit.ScriptFunction, inputs: Inputs) -> Program:
@@ -99,7 +99,7 @@ def _export(fresh: Callable[[], _Flat], inputs: list[Input]) -> Program:
     return Program(exported, declared, model.output_names(), check_repeats=check)
 
 
-def _tensors(result: Any) -> Iterator[torch.Tensor]:
+def tensors_of(result: Any) -> Iterator[torch.Tensor]:
     """A model's results in order. Any other object, such as a cache of keys and values, stands for its tensors."""
     for leaf in pytree.tree_leaves(result):
         if isinstance(leaf, torch.Tensor):
