@@ -20,6 +20,7 @@ import torch  # First, since it brings libcudart where there is no toolkit.
 
 import relayx
 from benchmarks.gpu_eager import EAGER
+from relayx.errors import summary
 
 _ROUNDS, _CALLS = 9, 50
 
@@ -73,7 +74,9 @@ def main() -> None:
         try:
             is_right, text = _check(folder)
         except relayx.Error as problem:
-            is_right, text = False, f"FAILED: {problem}"
+            # With TVM's runtime alone, relayx puts any failure to load down to the lack of the rest.
+            cause = f" ({summary(problem.__context__)})" if problem.__context__ else ""
+            is_right, text = False, f"FAILED: {problem}{cause}"
         failures += not is_right
         print(f"{folder.name}: {text}", flush=True)
     sys.exit(bool(failures))

@@ -6,8 +6,9 @@ import sys
 import zipfile
 from pathlib import Path
 
+import numpy as np
 import pytest
-from ir import module, relay_only
+from ir import module, partitioned, relay_only
 from oracle import Onnx
 from tvm import te
 
@@ -15,6 +16,7 @@ import relayx
 from benchmarks.gpu_cases import CASES
 from relayx import targets, toolchain
 from relayx.cli import main
+from relayx.dialects.devices import Plan
 from relayx.runtime import cuda
 
 no_gpu = pytest.mark.skipif(cuda.architecture() is not None, reason="there is a GPU")
@@ -44,10 +46,21 @@ def test_a_model_compiles_shows_its_source_and_is_saved_but_does_not_run(name, t
 
 
 @needs_nvcc
-def test_nvcc_takes_a_checked_index():
-    model = CASES["lookup"]().compile("cuda -arch=sm_80")
+def test_nvcc_takes_tvms_schedules_for_float16_and_a_checked_index():
+    g = Onnx()
+    rows = g.Gather(g.input(value=g.random(5, 7).astype("float16")), g.input(value=np.array([4, 0])))
+    backend = relayx.Backend("mine", ops=["take", "tanh"], target="cuda")
+    model = relayx.compile(g.model(g.Tanh(rows)), target="cuda -arch=sm_80", backends=[backend])
     source = model.source(relayx.regions(model.module)[-1].name)
-    assert "__trap" in source and toolchain.compile_cuda(source, "sm_80")
+    assert "__trap" in source and "half" in source and toolchain.compile_cuda(source, "sm_80")
+
+
+@pytest.mark.parametrize("architectures", [(80, 90), (90, 80)])
+def test_a_model_needs_the_latest_gpu_that_a_back_end_names(architectures):
+    pairs = zip(["exp", "tanh"], architectures, strict=True)
+    backends = [relayx.Backend(f"for_{op}", ops=[op], target=f"cuda -arch=sm_{arch}") for op, arch in pairs]
+    mod = partitioned(module(lambda net, x: net.tanh(net.exp(x)), x=(4,)), *backends)
+    assert Plan.of(relayx.transform.Dispatch()(mod)).gpu == "sm_90"
 
 
 def test_tir_that_binds_no_threads_is_refused():

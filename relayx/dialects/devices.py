@@ -21,6 +21,7 @@ from relayx.graph import marks
 from relayx.graph.edits import Edits
 from relayx.graph.view import FREE, Graph, Node
 from relayx.runtime.base import CODES, HOST, Device
+from relayx.runtime.cuda import capability
 
 _PLAN = "relayx.devices"
 #: The expression that copies a tensor from one device to another, and that which says where a call runs.
@@ -50,7 +51,8 @@ class Plan:
     @staticmethod
     def make(read: Callable[[Any], Graph], mod: Any, offloaded: Mapping[str, Any], coded: list[str], cpu: Any) -> Plan:
         """`offloaded` has the target of each region that is not the host's. The `coded` have a code generator."""
-        others = list({targets.device(target): target for target in offloaded.values()}.values())
+        latest_last = sorted(offloaded.values(), key=lambda item: capability(targets.gpu_architecture(item) or "0"))
+        others = list({targets.device(target): target for target in latest_last}.values())
         nodes = read(mod["main"]).nodes if len(others) == 1 and "main" in mod else []
         steps = [node for node in nodes if node.op not in (*FREE, "input", "tuple", "tuple_item")]
         is_whole = bool(steps) and all(_callee(node) in offloaded for node in steps)

@@ -23,6 +23,8 @@ from relayx.errors import Error
 _BUILD = "target.build.cuda"
 _SOURCE = Path(__file__).with_suffix(".cc")
 _HEADERS = ("include", "src", "3rdparty/dlpack/include", "3rdparty/dmlc-core/include")
+#: TVM 0.19 defines a function for float16 that CUDA has had since 12.8.
+_TANH = "CUDA_UNSUPPORTED_HALF_MATH_UNARY(htanh, tanhf)"
 _is_draft = ContextVar("is_draft", default=False)
 
 
@@ -51,6 +53,7 @@ def _build(mod: Any, target: Any) -> Any:
     _load_bridge()
     names, kernels = zip(*mod.functions_items(), strict=True)
     source = str(tvm.get_global_func("relayx.cuda_source")(list(names), list(kernels)))
+    source = source.replace(_TANH, f"#if __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ < 1208\n{_TANH}\n#endif")
     binary = b"\0" if _is_draft.get() and supply() else toolchain.compile_cuda(source, str(target.attrs["arch"]))
     return tvm.get_global_func("relayx.cuda_module")(mod, bytearray(binary), source)
 
