@@ -101,7 +101,7 @@ def measure(name: str, pythons: Sequence[str], threads: int, rounds: int, has_bf
     peers = {"OpenVINO": {}} | ({"OpenVINO bfloat16": {"precision": "bf16"}} if is_rounded else {})
     with tempfile.TemporaryDirectory() as folder:
         networks.save(*networks.NETWORKS[name](), Path(folder))
-        files = {(number, kind): f"{number} {kind}.rlx" for number in range(len(pythons)) for kind in builds}
+        files = {(number, kind): f"{number} {kind}.rx" for number in range(len(pythons)) for kind in builds}
 
         def compiled(number: int, kind: str) -> dict[str, Any]:
             # A cache of its own makes each search a cold one.

@@ -103,17 +103,14 @@ def to_text(target: Any) -> str:
     return json.dumps(_describe(target), sort_keys=True)
 
 
-def architecture(target: Any = None) -> str:
-    """That of a target's CPU, or of this machine."""
+def architecture(target: Any) -> str:
+    """That of a target's CPU."""
     return processor.architecture(_of_cpu(target).get("mtriple"))
 
 
 def features(target: Any) -> frozenset[str]:
     """The instruction-set extensions that code for this target's CPU may use."""
     return _features(json.dumps(_of_cpu(target), sort_keys=True))
-
-
-host_features = processor.features
 
 
 def _of_cpu(target: Any) -> dict[str, Any]:

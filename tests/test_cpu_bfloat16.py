@@ -12,7 +12,7 @@ from oracle import Onnx, kernels, reference
 from test_neon import COMPILER, emulate, needs_emulator
 
 import relayx
-from relayx import targets
+from relayx import processor, targets
 from relayx.backends.cpu import bfloat16
 from relayx.backends.cpu.machine import Machine
 
@@ -73,7 +73,7 @@ def test_products_round_their_operands_and_nothing_else(stand_in):
 
 
 @pytest.mark.skipif(
-    not targets.host_features() & {"avx512bf16", "bf16"}, reason="this CPU has neither AVX512-BF16 nor Arm's BF16"
+    not processor.features() & {"avx512bf16", "bf16"}, reason="this CPU has neither AVX512-BF16 nor Arm's BF16"
 )
 def test_the_instruction_of_this_cpu(monkeypatch):
     monkeypatch.setattr("relayx.backends.cpu.precision._is_faster", lambda *_: True)
@@ -91,7 +91,7 @@ def test_bfdot_under_an_emulator(tmp_path, monkeypatch):
     assert_close(emulate(tmp_path / "arm.rx", list(feed.values()), tmp_path), expected, 2e-6)
 
 
-@pytest.mark.skipif(targets.architecture() != "x86_64", reason="links and disassembles with this machine's tools")
+@pytest.mark.skipif(processor.architecture() != "x86_64", reason="links and disassembles with this machine's tools")
 def test_zen_4_gets_vdpbf16ps_and_rounds_in_the_kernel_before(tmp_path):
     g = Onnx()
     hidden = g.Relu(g.MatMul(g.input(6, 16), g.random(16, 64)))

@@ -18,6 +18,7 @@ import tvm
 from relayx import samples
 from relayx.backends.contract import Backend
 from relayx.errors import Error, summary
+from relayx.graph.phrases import printable
 from relayx.placement import interrupts, keys
 from relayx.placement.cache import Cache
 from relayx.placement.settings import Measure
@@ -167,9 +168,8 @@ class Bench:
             except Exception as error:
                 raise Error(f"Measure: the `progress` function raised {type(error).__name__}: {error}") from error
         elif sys.stderr and sys.stderr.isatty():
-            text = "".join(char if char.isprintable() else " " for char in step)
             clock = f"{perf_counter() - self._start:.0f} of {self._budget:.0f} s"
-            print(f"\r\x1b[K[{clock}] {text}...", end="", file=sys.stderr, flush=True)
+            print(f"\r\x1b[K[{clock}] {printable(step)}...", end="", file=sys.stderr, flush=True)
 
 
 def _turn(run: Run, seconds: float) -> float:
