@@ -4,17 +4,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import tvm
-
 from relayx import dialects
 from relayx.backends.contract import Backend
 from relayx.dialects import modules
-from relayx.dialects.rewriting import Rewriter
-from relayx.graph.edits import Choice, Edits
+from relayx.graph.edits import Choice
 from relayx.graph.view import Graph, Node
 from relayx.partition.claiming import Claim, Claimant
 from relayx.partition.covering import Option
 from relayx.partition.planning import claim, open_graphs
+from relayx.passes import excerpts
 from relayx.passes.partitioning import claimant, grouped, is_grouped
 from relayx.placement.records import with_choices
 
@@ -71,10 +69,8 @@ class Subject:
 
     def excerpt(self, option: Option, first: Claimant) -> Any:
         """A partitioned module of its own for a piece of the placement that prefers `first`."""
-        read = dict.fromkeys(value.origin for value, _ in option.reads())
-        inputs = {value: f"x{number}" for number, value in enumerate(read)}
-        function = Rewriter(self._dialect.builder(), Edits()).excerpt(inputs, option.nodes, option.nodes[-1:])
-        mod, graphs = self._dialect.read_typed(tvm.IRModule({"main": self._dialect.as_main(function)}), Graph.walk)
+        alone, _ = excerpts.cut_out(self.mod, option.nodes, option.nodes[-1:])
+        mod, graphs = self._dialect.read_typed(alone, Graph.walk)
         used = {found.backend for found in option.owner.values()}
         order = sorted((item for item in self.claimants if item in used), key=lambda item: item is not first)
         # A light piece may be part of a heavy region.
