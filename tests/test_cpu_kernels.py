@@ -7,6 +7,7 @@ import pytest
 from oracle import Onnx
 
 import relayx
+from relayx.backends.cpu.machine import Machine
 from relayx.backends.primitives.extents import Span
 from relayx.backends.primitives.inlining import _composed
 from relayx.backends.primitives.views import constant
@@ -69,7 +70,9 @@ def test_winograd(g):
 
 
 @pytest.mark.parametrize("extents", [(2, 30), (7, 7), (30, 2)])
-def test_winograd_with_the_smaller_tile(extents):
+def test_winograd_with_the_smaller_tile(extents, monkeypatch):
+    # With wider vectors, the direct product is the cheapest for so few pixels.
+    monkeypatch.setattr(Machine, "of", lambda _: Machine(8, 16, 512 << 10))
     g = Onnx()
     assert "winograd" in g.check(g.Conv(g.input(1, 256, *extents), g.random(256, 256, 3, 3), pads=[1] * 4))
 

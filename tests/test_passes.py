@@ -114,7 +114,7 @@ def test_dispatch_needs_to_know_the_back_end():
     assert_close(run_stock(transform.Dispatch(backends=[relayx.Backend("lost")])(mod), X), run_stock(network(), X))
 
 
-@pytest.mark.parametrize("target", ["cuda", "llvm -mcpu=nonesuch", "lvm", 3])
+@pytest.mark.parametrize("target", ["vulkan", "llvm -mcpu=nonesuch", "lvm", 3])
 def test_a_bad_target_is_an_error(target):
     with pytest.raises(relayx.Error, match=r"llvm|mcpu"):
         transform.Dispatch(target)

@@ -50,7 +50,7 @@ def _scale(product: Product, factors: np.ndarray) -> Product | None:
     if not (weights.is_constant and np.all((size == 0) | ((size > 1e-12) & (size < 1e12)))):
         return None
     factors = factors.astype(np.float32)
-    if not 1e-20 < np.abs(array := weights.array()).max() < 1e20:
+    if not 1e-20 < float(np.abs(array := weights.array()).max()) < 1e20:
         return None
     bias = None if product.bias is None else product.bias * factors
     return replace(product, operands=(data, constant(array * factors)), bias=bias)
