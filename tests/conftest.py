@@ -1,4 +1,5 @@
 import os
+from dataclasses import replace
 
 import pytest
 from oracle import MACHINES
@@ -15,3 +16,16 @@ def machine(request, monkeypatch):
     """Generate code as for each vector width in turn. The value is a number to vary seeds by."""
     monkeypatch.setattr(Machine, "of", lambda target: MACHINES[request.param])
     return request.param
+
+
+@pytest.fixture
+def calls_of(monkeypatch):
+    """Generate code as for a second cache of this size, and list the calls of a kernel's method."""
+
+    def watch(owner, name, l2):
+        calls, method, machine_of = [], getattr(owner, name), Machine.of
+        monkeypatch.setattr(Machine, "of", lambda target: replace(machine_of(target), l2=l2))
+        monkeypatch.setattr(owner, name, lambda *arguments: (calls.append(arguments), method(*arguments))[1])
+        return calls
+
+    return watch

@@ -54,6 +54,7 @@ def products(seed):
         x, image = g.input(rows, depth), g.input(2, 12, 5, g.integers(5, 7))
         outputs = [
             g.Relu(g.Add(g.MatMul(x, convert(g.random(depth, columns))), g.random(columns))),
+            g.MatMul(g.input(20, 3072), convert(g.random(3072, 64) / 50)),
             g.MatMul(convert(g.random(2, 6, 20)), g.Transpose(g.input(2, columns, 20), perm=[0, 2, 1])),
             g.Conv(image, convert(g.random(64, 6, 2, 3)), g.random(64), group=2, pads=[1, 0, 1, 2], strides=[2, 1]),
         ]

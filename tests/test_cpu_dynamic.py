@@ -3,9 +3,13 @@
 import numpy as np
 import pytest
 from ir import assert_close, module, random, relax_only
-from oracle import Onnx, reference
+from oracle import MACHINES, Onnx, reference
 
 import relayx
+from relayx.backends.cpu.emitter import Emitter
+from relayx.backends.cpu.kernels import gemm, tiles, winograd
+from relayx.backends.primitives.extents import Extent, _Factor, term
+from relayx.backends.primitives.views import Tensor, View
 
 pytestmark = relax_only
 
@@ -30,6 +34,14 @@ def test_a_transformer_block_at_any_batch_and_length(machine):
     assert found[:4] == ["matmul", "attention", "matmul", "rows"]
 
 
+def test_the_spare_rows_of_a_tile_read_rows_of_that_tile():
+    """A thread holds only its own block of attention's scores, so any other row may be unmapped memory."""
+    rows = Extent(1002, (_Factor(term(1)),))  # It counts as dynamic, but folds to a number.
+    left = View(Tensor(10020, "float32", ()), 0, (((rows, 10),), ((10, 1),)))
+    offsets = tiles._row_offsets(Emitter(MACHINES[0]), left, 1000, 4)
+    assert [*map(int, offsets)] == [10000, 10010, 10000, 10000]
+
+
 def test_convolutions_at_any_batch_and_image_size(machine):
     g = Onnx(machine)
     x = g.Relu(g.Conv(g.dynamic("n", 3, "h", "w"), g.random(50, 3, 3, 5), strides=[2, 1], pads=[1, 2, 0, 1]))
@@ -39,6 +51,17 @@ def test_convolutions_at_any_batch_and_image_size(machine):
     z = dense(g, g.Flatten(g.GlobalAveragePool(g.Conv(y, g.random(18, 25, 1, 1), group=2))), 18, 7)
     sizes = [{"n": n, "h": h, "w": w} for n, h, w in [(1, 4, 2), (3, 9, 14), (2, 40, 61)]]
     assert {"convolution", "pool", "winograd", "depthwise", "reduce", "matmul"} <= set(g.check(y, z, sizes=sizes))
+
+
+def test_blocks_of_deep_products_and_of_large_images_at_any_batch(machine, calls_of):
+    g = Onnx(machine)
+    sliced = calls_of(gemm.TiledProduct, "emit_block", l2=1 << 15)
+    g.check(dense(g, g.dynamic("n", 1800), 1800, 37), sizes=[{"n": n} for n in (1, 13, 301)])
+    owned = calls_of(winograd._Image, "transformed_rows", l2=2 << 20)
+    y = g.Conv(g.dynamic("m", 40, 113, 118), g.random(50, 40, 3, 3), pads=[1] * 4)
+    g.check(y, sizes=[{"n": 1, "m": m} for m in (1, 3)])
+    assert sliced
+    assert owned
 
 
 def test_movement_and_reductions_along_dynamic_axes(machine):

@@ -7,6 +7,7 @@ import pytest
 from oracle import Onnx
 
 import relayx
+from relayx.backends.cpu.kernels import gemm, winograd
 from relayx.backends.cpu.machine import Machine
 from relayx.backends.primitives.extents import Span
 from relayx.backends.primitives.inlining import _composed
@@ -75,6 +76,28 @@ def test_winograd_with_the_smaller_tile(extents, monkeypatch):
     monkeypatch.setattr(Machine, "of", lambda _: Machine(8, 16, 512 << 10))
     g = Onnx()
     assert "winograd" in g.check(g.Conv(g.input(1, 256, *extents), g.random(256, 256, 3, 3), pads=[1] * 4))
+
+
+def test_winograd_on_large_images_keeps_each_block_to_one_thread(g, calls_of):
+    blocks = calls_of(winograd._Image, "transformed_rows", l2=2 << 20)
+    inputs, channels, (height, width) = g.integers(33, 48), g.integers(33, 80), g.integers(105, 120, 2)
+    image = g.Conv(g.input(2, inputs, height, width), g.random(channels, inputs, 3, 3), pads=g.integers(0, 2, 4))
+    attrs = {"pads": g.integers(0, 2, 6), "strides": [g.integers(1, 2), 1, 1]}
+    video = g.input(2, inputs, 7, height // 2, width // 2)
+    video = g.Conv(video, g.random(channels, inputs, 3, 3, 3), g.random(channels), **attrs)
+    g.check(g.Relu(image), video)
+    assert len(blocks) == 2
+
+
+def test_deep_products_go_by_slices(g, calls_of):
+    blocks = calls_of(gemm.TiledProduct, "emit_block", l2=1 << 15)
+    rows, depth, columns = g.integers(15, 90), 24 * g.integers(70, 90), g.integers(1, 90)
+    dense = g.Add(g.MatMul(g.input(rows, depth), g.random(depth, columns)), g.random(columns))
+    batched = g.MatMul(g.input(2, rows, depth), g.input(2, depth, columns))
+    w, attrs = g.random(2 * columns, 200, 3, 3), {"strides": [2, 2], "pads": [1] * 4, "group": 2}
+    grouped = g.Conv(g.input(1, 400, *g.integers(7, 12, 2)), w, g.random(2 * columns), **attrs)
+    g.check(g.Add(g.Tanh(g.Mul(dense, 0.02)), g.input(rows, columns)), batched, g.Relu(grouped))
+    assert len(blocks) == 3
 
 
 def test_winograd_can_be_switched_off():

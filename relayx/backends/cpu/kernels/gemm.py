@@ -4,19 +4,23 @@ for block of rows:                    # its part of the left operand stays in th
   for panel of columns:               # packed, so that it is read in one run
     for tile of rows in the block:    # these three loops are one, shared evenly among any number of threads
       a register tile, then the epilogue
+
+A deep panel would not stay in the second cache while the next arrives. Then a thread takes all the tiles of a block
+through one slice of the depth after another, and keeps their sums in memory of its own.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from relayx.backends.cpu import bfloat16
-from relayx.backends.cpu.emitter import Emitter
+from relayx.backends.cpu.emitter import Emitter, Memory
 from relayx.backends.cpu.kernels.maps import Epilogue
-from relayx.backends.cpu.kernels.tiles import LINE, Prefetch, Tile, Tiling, pack
+from relayx.backends.cpu.kernels.tiles import LINE, Blocks, Prefetch, Tile, Tiling, pack
 from relayx.backends.cpu.machine import Machine
 from relayx.backends.primitives.extents import Size, ceil_div, estimate, is_static, larger, term
 from relayx.backends.primitives.fusion import Kernel
@@ -26,6 +30,10 @@ from relayx.compat import tir
 
 #: An epilogue with more operations than this is a loop over the tile, not a copy for each register.
 _LONGEST_UNROLLED = 5
+#: Bytes of a panel's slice, which stays in the first cache.
+_SLICE = 24 << 10
+#: Blocks that go by slices are small enough for their sums to stay in the cache, and for threads to share them out.
+_MOST_SLICED_TILES, _LEAST_TASKS = 24, 8
 
 
 class TiledProduct:
@@ -47,27 +55,54 @@ class TiledProduct:
         self.epilogue = Epilogue(e, kernel)
 
     def emit_tile(self, item: Any, panel: Any, index: Any, prefetch: Prefetch | None = None) -> None:
-        e, tiling, biases = self._e, self._tiling, self._biases
+        e, tiling = self._e, self._tiling
         first = e.let(tiling.first_row(index))
-        row, column = (first, item * self._columns) if self._is_grouped else (item * tiling.rows + first, 0)
-        bias_at = e.let(biases.at(item, panel) if biases else 0)
-
-        def initial(_: int, at: int) -> Any:
-            return (
-                e.memory(biases.base).load(bias_at + at, tiling.lanes) if biases else splat(0, "float32", tiling.lanes)
-            )
-
+        (row, column), bias = self._corner(item, panel, first), self._bias(item, panel)
         for height in tiling.heights(e, index):
             with Tile.open(e, height, tiling.vectors) as tile:
                 for i, at in tile.cells if self._is_large else ():
                     if at % LINE == 0:
-                        self.epilogue.prefetch(row + i, column + panel * tiling.width + at)
-                tile.fill(initial)
+                        self.epilogue.prefetch(row + i, column + at)
+                tile.fill(lambda _, at: bias(at))
                 start = e.let(self.packed.at(item, panel))
                 tile.add_product(self._left.select(item), first, e.memory(self.packed.base), start, prefetch)
                 rows = height if is_static(tiling.rows) else e.let(tir.min(term(tiling.rows) - first, height))
                 for count in e.pieces(panel, self._columns, tiling.width):
-                    self._finish(tile, rows, count, row, column + panel * tiling.width)
+                    self._finish(tile, rows, count, row, column)
+
+    def emit_block(self, item: Any, panel: Any, blocks: Blocks, index: Any, slices: View) -> None:
+        """`slices` is the left operand as (batch, slice, rows, depth)."""
+        e, tiling, packed, width = self._e, self._tiling, self.packed, self._tiling.width
+        begin, end, first_row, last_row = blocks.bounds(e, index)
+        bias = self._bias(item, panel)
+        with e.scratch(blocks.most_rows * width) as sums:
+            with e.loop(blocks.most_rows) as i:
+                for at, _ in e.vectors(width):
+                    sums.store(i * width + at, bias(at))
+            with e.loop(slices.shape[1]) as part, e.loop(end - begin) as within:
+                number, start = e.let(begin + within), e.let(packed.at(item, panel, part * slices.shape[3]))
+                first, prefetch = e.let(tiling.first_row(number)), Prefetch(within, blocks.usual_tiles)
+                place = e.let((first - first_row) * width)
+                for height in tiling.heights(e, number):
+                    with Tile.open(e, height, tiling.vectors) as tile:
+                        tile.fill(lambda i, at: sums.load(place + (i * width + at), tiling.lanes))
+                        tile.add_product(slices.select(item, part), first, e.memory(packed.base), start, prefetch)
+                        tile.spill(sums, place, width)
+            for count in e.pieces(panel, self._columns, width):
+                self._finish_rows(sums, last_row - first_row, count, *self._corner(item, panel, first_row))
+
+    def _corner(self, item: Any, panel: Any, row: Any) -> tuple[Any, Any]:
+        """The kernel's row and column for a row of the product and the start of a panel."""
+        column = panel * self._tiling.width
+        return (row, item * self._columns + column) if self._is_grouped else (item * self._tiling.rows + row, column)
+
+    def _bias(self, item: Any, panel: Any) -> Callable[[int], Any]:
+        """From a column of the panel to the first value of its sums."""
+        lanes = self._tiling.lanes
+        if self._biases is None:
+            return lambda _: splat(0, "float32", lanes)
+        memory, start = self._e.memory(self._biases.base), self._e.let(self._biases.at(item, panel))
+        return lambda at: memory.load(start + at, lanes)
 
     def _finish(self, tile: Tile, rows: Any, count: Size, row: Any, column: Any) -> None:
         """Run the epilogue on the first `rows` rows and `count` columns of a tile."""
@@ -80,9 +115,12 @@ class TiledProduct:
             return
         with e.local(tile.height * width) as sums:
             tile.spill(sums, 0, width)
-            with e.loop(rows) as i:
-                for at, some in e.vectors(count, self.epilogue.together):
-                    self.epilogue(row + i, column + at, some, sums.load(i * width + at, some))
+            self._finish_rows(sums, rows, count, row, column)
+
+    def _finish_rows(self, sums: Memory, rows: Any, count: Size, row: Any, column: Any) -> None:
+        with self._e.loop(rows) as i:
+            for at, some in self._e.vectors(count, self.epilogue.together):
+                self.epilogue(row + i, column + at, some, sums.load(i * self._tiling.width + at, some))
 
 
 def emit_product(e: Emitter, kernel: Kernel, left: View, right: View, bias: np.ndarray | None) -> None:
@@ -97,6 +135,14 @@ def emit_product(e: Emitter, kernel: Kernel, left: View, right: View, bias: np.n
     streams = isinstance(product.packed.base, Constant) and (share > 1 or tiling.tiles == 1)
 
     work = estimate(kernel.size) * (estimate(depth) // 4 + product.epilogue.cost)
+    if slices := _slices(e.machine, tiling, left):
+        few = max(estimate(batch * product.panels, 1) * tiling.likely.tiles // _LEAST_TASKS, 2)
+        runs = Blocks(tiling, min(_most_tiles(e.machine, tiling, left), few, _MOST_SLICED_TILES))
+        with e.loop(batch * runs.count * product.panels, work=work) as task:
+            rest, panel = divide(task, product.panels)
+            item, index = map(e.let, divide(rest, runs.count))
+            product.emit_block(item, e.let(panel), runs, index, slices)
+        return
     with e.loop(batch * blocks * product.panels * block, work=work) as task:
         rest, within = divide(task, block)
         rest, panel = divide(rest, product.panels)
@@ -106,16 +152,33 @@ def emit_product(e: Emitter, kernel: Kernel, left: View, right: View, bias: np.n
             product.emit_tile(item, panel, index, Prefetch(within, share) if streams else None)
 
 
+def _slices(machine: Machine, tiling: Tiling, left: View) -> View | None:
+    """The left operand as (batch, slice, rows, depth), if panels are too deep and it can be cut evenly."""
+    (batch, rows, depth), step = left.shape, 4 * tiling.width
+    if not is_static(depth) or depth * step <= machine.l2 // 3 or tiling.tiles == 1:
+        return None
+    # Slices that are too large for the first cache still serve better than very thin ones.
+    most = _SLICE // step
+    sizes = (*range(most, most // 3, -1), *range(most + 1, machine.l2 // 4 // step))
+    views = (left.reshape((batch, rows, depth // size, size)) for size in sizes if depth % size == 0)
+    return next((view.transpose((0, 2, 1, 3)) for view in views if view), None)
+
+
 def _block(machine: Machine, tiling: Tiling, left: View, columns: Size) -> Size:
     """Tiles in a block. Weights that fit the cache beside the data are best swept once for each tile."""
-    batch, rows, depth = map(estimate, left.shape)
-    if 4 * depth * estimate(columns) <= machine.l2 // 4:
+    if 4 * estimate(left.shape[2]) * estimate(columns) <= machine.l2 // 4:
         return 1
+    tiles = larger(tiling.tiles, 1)
+    return ceil_div(tiles, ceil_div(tiles, _most_tiles(machine, tiling, left)))
+
+
+def _most_tiles(machine: Machine, tiling: Tiling, left: View) -> int:
+    """Those whose rows fill half the second cache."""
+    batch, rows, depth = map(estimate, left.shape)
     # The windows of a convolution overlap, so a row adds less than its depth to what the cache holds.
     items = batch if all(stride for _, stride in left.axes[0]) else 1
     row_bytes = min(4 * depth, np.dtype(left.dtype).itemsize * max(estimate(left.base.size) // (items * rows), 1))
-    tiles = larger(tiling.tiles, 1)
-    return ceil_div(tiles, ceil_div(tiles, max(machine.l2 // 2 // (row_bytes * tiling.height), 8)))
+    return max(machine.l2 // 2 // (row_bytes * tiling.height), 8)
 
 
 def _packed(e: Emitter, right: View, width: int, in_pairs: bool) -> View:

@@ -218,9 +218,10 @@ class Tile:
 def _row_offsets(e: Emitter, left: View, first: Any, height: int) -> list[Any]:
     rows = left.shape[0]
     if not is_static(rows):
-        # A row past the end reads row zero. Given a minimum, LLVM would compute it in the innermost loop.
-        indices = [term(first + row) for row in range(height)]
-        return [e.let(left.at(e.let(index & ((index - term(rows)) >> 31)))) for index in indices]
+        # A row past the end reads the tile's first, since memory may hold only this block's rows.
+        # Given a minimum, LLVM would compute it in the innermost loop.
+        inside = [term(row) & ((term(first + row) - term(rows)) >> 31) for row in range(height)]
+        return [e.let(left.at(e.let(first + row))) for row in inside]
     if len(left.axes[0]) > 1:
         return [e.let(left.at(first + row)) for row in range(height)]
     start = e.let(left.at(first))

@@ -8,22 +8,25 @@
 F(4, 3) on both axes needs a quarter of the multiplications, but four times the weights, which come from main
 memory on every run. `choose` weighs the two, so small images get F(2, 3) or the direct product. The taps
 along any further axis, such as time, are part of the product's depth.
+
+The V of a large image would leave the cache. There a thread takes a whole block, and computes its V just before.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from relayx.backends.cpu.emitter import Emitter
-from relayx.backends.cpu.kernels import tiles
+from relayx.backends.cpu.kernels import tiles, transforms
 from relayx.backends.cpu.kernels.maps import Epilogue
-from relayx.backends.cpu.kernels.tiles import LINE, Tiling
+from relayx.backends.cpu.kernels.tiles import LINE, Blocks, Tiling
 from relayx.backends.cpu.machine import Machine
 from relayx.backends.primitives.extents import Size, ceil_div, estimate, is_static, term
 from relayx.backends.primitives.fusion import Kernel
@@ -32,38 +35,10 @@ from relayx.backends.primitives.values import splat, spread, vector_type
 from relayx.backends.primitives.views import Tensor, View, constant, divide, merged
 from relayx.compat import tir
 
-#: F(4, 3) interpolates at 0, +-_A, +-_B and infinity. These give under half the rounding error of 1 and 2.
-_A, _B = 0.625, 1.5
-
-
-def _weight_transform(size: int) -> np.ndarray:
-    if size == 2:
-        return np.array([[2, 0, 0], [1, 1, 1], [1, -1, 1], [0, 0, 2]]) / 2
-    points = (0, _A, -_A, _B, -_B)
-    rows = [np.array([1, x, x * x]) / math.prod(x - other for other in points if other != x) for x in points]
-    return np.array([*rows, [0, 0, 1]])
-
-
-def _input_transform(e: Emitter, d: Sequence[Any]) -> list[Any]:
-    if len(d) == 4:
-        return [d[0] - d[2], d[1] + d[2], d[2] - d[1], d[3] - d[1]]
-    even_a, odd_a = e.let(d[2] * -(_B**2) + d[4]), e.let(d[1] * -(_B**2) + d[3])
-    even_b, odd_b = e.let(d[2] * -(_A**2) + d[4]), e.let(d[1] * -(_A**2) + d[3])
-    first, last = (d[i] * (_A * _B) ** 2 + (d[i + 2] * -(_A**2 + _B**2) + d[i + 4]) for i in (0, 1))
-    return [first, odd_a * _A + even_a, odd_a * -_A + even_a, odd_b * _B + even_b, odd_b * -_B + even_b, last]
-
-
-def _output_transform(e: Emitter, m: Sequence[Any]) -> list[Any]:
-    even_a, odd_a = e.let(m[1] + m[2]), e.let(m[1] - m[2])
-    if len(m) == 4:
-        return [m[0] + even_a, odd_a + m[3]]
-    even_b, odd_b = e.let(m[3] + m[4]), e.let(m[3] - m[4])
-    return [
-        m[0] + even_a + even_b,
-        odd_a * _A + odd_b * _B,
-        even_a * _A**2 + even_b * _B**2,
-        odd_a * _A**3 + (odd_b * _B**3 + m[5]),
-    ]
+#: Register tiles in a block.
+_LEAST_TILES, _MOST_TILES, _MOST_OWN_TILES = 4, 12, 6
+#: With this many blocks, there is work for all threads even if each takes whole ones.
+_MANY_BLOCKS = 16
 
 
 @dataclass(frozen=True)
@@ -114,61 +89,87 @@ def choose(machine: Machine, tensor: Convolution) -> Plan | None:
 
 
 def emit(e: Emitter, kernel: Kernel, tensor: Convolution, plan: Plan) -> None:
-    image, window = tensor.operands[0], tensor.window
-    # A 2D convolution is a 3D one with a single plane.
-    is_3d = len(window.size) == 3
-    volume = image if is_3d else View(image.base, image.offset, (image.axes[0], (), *image.axes[1:]))
-    taps, step, planes = (window.size[0], window.strides[0], window.output[0]) if is_3d else (1, 1, 1)
-    before = window.before if is_3d else (0, *window.before)
-    batch, channels, count = image.shape[0], image.shape[-1], math.prod(plan.grid)
-
-    padded_planes = (planes - 1) * step + taps
-    # One more cache line for each tile, so that the rows of a register tile fall into different sets.
-    pitch = plan.positions * channels + LINE
-    scratch = Tensor(batch * padded_planes * count * pitch, "float32", ())
-    _transform_image(e, volume, scratch, plan, padded_planes, before)
-    rows = merged([(batch, padded_planes * count * pitch), (planes, step * count * pitch), (count, pitch)])
-    depth = merged([(taps, count * pitch), (channels, 1)])
-    _multiply(e, kernel, tensor, plan, View(scratch, 0, (((plan.positions, channels),), rows, depth)))
-
-
-def _both_axes(
-    e: Emitter, transform: Callable[[Emitter, Sequence[Any]], list[Any]], height: int, width: int,
-    column: Callable[[int], list[Any]], mask: Callable[[int, Any], Any] = lambda _, value: value,
-) -> Any:  # fmt: skip
-    """Transform each column of a tile, then each row. Yields row, column and value."""
-    columns = [[e.let(mask(j, value)) for value in transform(e, column(j))] for j in range(width)]
-    for i in range(height):
-        for j, value in enumerate(transform(e, [values[i] for values in columns])):
-            yield i, j, value
+    image, tiling = _Image(tensor, plan), plan.tiling
+    product = _Product(e, kernel, tensor, plan)
+    panels, positions, depth, width = product.right.shape
+    work = tensor.size * depth
+    fitting = e.machine.l2 // (4 * tiling.height * positions * depth)
+    if fitting >= _LEAST_TILES and tiling.likely.tiles >= _LEAST_TILES * _MANY_BLOCKS:
+        blocks = Blocks(tiling, min(fitting, _MOST_OWN_TILES))
+        with e.loop(blocks.count, work=work) as index:
+            *_, first, last = blocks.bounds(e, index)
+            with image.transformed_rows(e, first, last, blocks.most_rows) as left, e.loop(panels) as panel:
+                product.emit_block(left, first, panel, blocks, index)
+        return
+    # A block's V and M should fit the cache. But each block reads all the weights, and each panel the block's V: if the
+    # weights are large, that balances at about as many rows as a panel has columns.
+    fitting = e.machine.l2 * 5 // 8 // (4 * tiling.height * positions * (depth + width))
+    balanced = min(ceil_div(width, tiling.height), 3 * 4 * product.right.size // e.machine.l2)
+    blocks, left = Blocks(tiling, min(max(fitting, balanced, _LEAST_TILES), _MOST_TILES)), image.transformed(e)
+    with e.loop(blocks.count * panels, work=work) as task:
+        index, panel = map(e.let, divide(task, panels))
+        product.emit_block(left, 0, panel, blocks, index)
 
 
-def _transform_image(
-    e: Emitter, volume: View, scratch: Tensor, plan: Plan, planes: Size, before: Sequence[int]
-) -> None:
-    batch, *extents, channels = volume.shape
-    down, across = plan.grid
-    height, width = (size + 2 for size in plan.size)
-    pitch = scratch.size // (batch * planes * down * across)
+class _Image:
+    """A convolution's input, which gives V as (position, row, depth). A 2D image is a 3D one with a single plane."""
 
-    def line(axis: int, tile: Any, count: Size, step: int, index: int) -> tuple[Any, Any]:
-        """The offset of one line of a tile, and whether it is inside the image (None if it always is)."""
-        first, stride = index - before[axis], volume.stride(axis + 1) or 0
-        at = tir.IntImm("int32", first) + tile * step
-        if first >= 0 and is_static(count, extents[axis]) and first + (count - 1) * step < extents[axis]:
-            return e.let(at * stride), None
-        inside = tir.Select(tir.all(at >= 0, at < term(extents[axis])), splat(-1, "int32", 1), splat(0, "int32", 1))
-        return e.let(tir.max(tir.min(at, term(extents[axis]) - 1), 0) * stride), e.let(inside)
+    def __init__(self, tensor: Convolution, plan: Plan) -> None:
+        image, window = tensor.operands[0], tensor.window
+        is_3d = len(window.size) == 3
+        self._plan, self._channels, self._count = plan, image.shape[-1], math.prod(plan.grid)
+        self._volume = image if is_3d else View(image.base, image.offset, (image.axes[0], (), *image.axes[1:]))
+        self._before = window.before if is_3d else (0, *window.before)
+        self._taps, self._step = (window.size[0], window.strides[0]) if is_3d else (1, 1)
+        self._planes: Size = window.output[0] if is_3d else 1
+        self._padded_planes = (self._planes - 1) * self._step + self._taps
 
-    with e.loop(batch * planes * down * across, work=scratch.size) as tile:
-        rest, x = divide(tile, across)
-        rest, y = divide(rest, down)
-        item, z = divide(rest, planes)
-        plane, plane_inside = line(0, z, planes, 1, 0)
-        start = e.let(volume.at(item) + plane)
-        rows = [line(1, y, down, plan.size[0], i) for i in range(height)]
-        columns = [line(2, x, across, plan.size[1], j) for j in range(width)]
-        for channel, lanes in e.spans(channels, e.machine.lanes):
+    def transformed(self, e: Emitter) -> View:
+        """All rows. The taps share the planes."""
+        batch, channels, count, positions = self._volume.shape[0], self._channels, self._count, self._plan.positions
+        # One more cache line for each tile, so that the rows of a register tile fall into different sets.
+        pitch, planes = positions * channels + LINE, self._padded_planes
+        scratch = Tensor(batch * planes * count * pitch, "float32", ())
+        with e.loop(batch * planes * count, work=scratch.size) as tile:
+            plane, spot = divide(tile, count)
+            self._transform(e, *divide(plane, planes), spot, scratch, tile * pitch, channels)
+        rows = [(batch, planes * count * pitch), (self._planes, self._step * count * pitch), (count, pitch)]
+        depth = [(self._taps, count * pitch), (channels, 1)]
+        return View(scratch, 0, (((positions, channels),), merged(rows), merged(depth)))
+
+    @contextmanager
+    def transformed_rows(self, e: Emitter, first: Any, last: Any, most: int) -> Iterator[View]:
+        """Only these rows, in this thread's memory."""
+        depth, positions = self._taps * self._channels, self._plan.positions
+        pitch = positions * depth + LINE
+        scratch = Tensor(most * pitch, "float32", ())
+        with e.part(scratch, 0, scratch.size):
+            with e.loop(last - first) as row, e.loop(self._taps) as tap:
+                plane, spot = divide(e.let(first + row), self._count)
+                item, z = divide(plane, self._planes)
+                self._transform(e, item, z * self._step + tap, spot, scratch, row * pitch + tap * self._channels, depth)
+            yield View(scratch, 0, (((positions, depth),), ((most, pitch),), ((depth, 1),)))
+
+    def _transform(self, e: Emitter, item: Any, z: Any, spot: Any, scratch: Tensor, to: Any, stride: int) -> None:
+        """One tile of a padded plane. Its positions go `stride` apart."""
+        volume, plan, extents = self._volume, self._plan, self._volume.shape[1:-1]
+        height, width = (size + 2 for size in plan.size)
+
+        def line(axis: int, tile: Any, count: Size, step: int, index: int) -> tuple[Any, Any]:
+            """The offset of one line of a tile, and whether it is inside the image (None if it always is)."""
+            first, pitch = index - self._before[axis], volume.stride(axis + 1) or 0
+            at = tir.IntImm("int32", first) + tile * step
+            if first >= 0 and is_static(count, extents[axis]) and first + (count - 1) * step < extents[axis]:
+                return e.let(at * pitch), None
+            inside = tir.Select(tir.all(at >= 0, at < term(extents[axis])), splat(-1, "int32", 1), splat(0, "int32", 1))
+            return e.let(tir.max(tir.min(at, term(extents[axis]) - 1), 0) * pitch), e.let(inside)
+
+        y, x = divide(spot, plan.grid[1])
+        plane, plane_inside = line(0, z, self._padded_planes, 1, 0)
+        start, to = e.let(volume.at(item) + plane), e.let(to)
+        rows = [line(1, y, plan.grid[0], plan.size[0], i) for i in range(height)]
+        columns = [line(2, x, plan.grid[1], plan.size[1], j) for j in range(width)]
+        for channel, lanes in e.spans(self._channels, e.machine.lanes):
 
             def masked(value: Any, *flags: Any, lanes: int = lanes) -> Any:
                 for flag in (flag for flag in flags if flag is not None):
@@ -185,67 +186,66 @@ def _transform_image(
             def mask(j: int, value: Any) -> Any:
                 return masked(value, columns[j][1], plane_inside)
 
-            for i, j, value in _both_axes(e, _input_transform, height, width, column, mask):
-                e.memory(scratch).store(tile * pitch + (i * width + j) * channels + channel, value)
+            for i, j, value in transforms.both_axes(e, transforms.of_input, height, width, column, mask):
+                e.memory(scratch).store(to + (i * width + j) * stride + channel, value)
 
 
 def _transformed_weights(weights: View, plan: Plan) -> np.ndarray:
     """(panel, position, depth, width)."""
     *_, inputs, outputs = weights.shape
-    both = np.kron(*map(_weight_transform, plan.size))
+    both = np.kron(*map(transforms.of_weights, plan.size))
     taps = weights.array().reshape(-1, 9, inputs * outputs).transpose(1, 0, 2).reshape(9, -1).astype(np.float64)
     matrices = np.stack([(row @ taps).astype(np.float32) for row in both]).reshape(plan.positions, -1, outputs)
     return tiles.pack(matrices, plan.tiling.width).transpose(1, 0, 2, 3)
 
 
-def _multiply(e: Emitter, kernel: Kernel, tensor: Convolution, plan: Plan, left: View) -> None:
-    tiling, lanes, depth = plan.tiling, e.machine.lanes, left.shape[2]
-    right = constant(_transformed_weights(tensor.operands[1], plan))
-    outputs, panels, width = tensor.operands[1].shape[-1], right.shape[0], tiling.width
-    tile_bytes = 4 * tiling.height * plan.positions * (depth + width)
-    blocks = tiles.Blocks(tiling, min(max(e.machine.l2 * 5 // 8 // tile_bytes, 4), 12))
-    pitch = plan.positions * width + LINE
+class _Product:
+    """From V to the kernel's results."""
 
-    work = tensor.size * depth
-    with e.loop(blocks.count * panels, work=work) as task, e.scratch(blocks.most_rows * pitch) as products:
-        index, panel = map(e.let, divide(task, panels))
-        begin, end, first_row, last_row = blocks.bounds(e, index)
-        with e.loop(plan.positions) as position, e.loop(end - begin) as within:
-            number, start = e.let(begin + within), e.let(right.at(panel, position))
-            first, prefetch = e.let(tiling.first_row(number)), tiles.Prefetch(within, blocks.usual_tiles)
-            for height in tiling.heights(e, number):
-                with tiles.Tile.open(e, height, tiling.vectors) as tile:
-                    tile.fill(lambda *_: splat(0, "float32", lanes))
-                    tile.add_product(left.select(position), first, e.memory(right.base), start, prefetch)
-                    tile.spill(products, e.let((first - first_row) * pitch + position * width), pitch)
-        with e.loop(last_row - first_row) as row:
-            for count in e.pieces(panel, outputs, width):
-                for at, some in e.spans(count, lanes):
+    def __init__(self, e: Emitter, kernel: Kernel, tensor: Convolution, plan: Plan) -> None:
+        self._e, self._kernel, self._tensor, self._plan = e, kernel, tensor, plan
+        self.right = constant(_transformed_weights(tensor.operands[1], plan))
 
-                    def product(position: int, at: Any = at, some: int = some) -> Any:
-                        return e.let(products.load(row * pitch + position * width + at, some))
+    def emit_block(self, left: View, origin: Any, panel: Any, blocks: Blocks, index: Any) -> None:
+        """`left` has the rows from `origin` on."""
+        e, right, tiling, positions = self._e, self.right, self._plan.tiling, self._plan.positions
+        lanes, width, outputs = tiling.lanes, tiling.width, self._tensor.operands[1].shape[-1]
+        (begin, end, first_row, last_row), pitch = blocks.bounds(e, index), positions * width + LINE
+        with e.scratch(blocks.most_rows * pitch) as products:
+            with e.loop(positions) as position, e.loop(end - begin) as within:
+                number, start = e.let(begin + within), e.let(right.at(panel, position))
+                first, prefetch = e.let(tiling.first_row(number)), tiles.Prefetch(within, blocks.usual_tiles)
+                for height in tiling.heights(e, number):
+                    with tiles.Tile.open(e, height, tiling.vectors) as tile:
+                        tile.fill(lambda *_: splat(0, "float32", lanes))
+                        tile.add_product(left.select(position), first - origin, e.memory(right.base), start, prefetch)
+                        tile.spill(products, e.let((first - first_row) * pitch + position * width), pitch)
+            with e.loop(last_row - first_row) as row:
+                for count in e.pieces(panel, outputs, width):
+                    for at, some in e.spans(count, lanes):
 
-                    _finish_tile(e, kernel, tensor, plan, first_row + row, panel * width + at, some, product)
+                        def product(position: int, at: Any = at, some: int = some) -> Any:
+                            return e.let(products.load(row * pitch + position * width + at, some))
 
+                        self._finish_tile(first_row + row, panel * width + at, some, product)
 
-def _finish_tile(
-    e: Emitter, kernel: Kernel, tensor: Convolution, plan: Plan, tile: Any, channel: Any, lanes: int,
-    product: Callable[[int], Any],
-) -> None:  # fmt: skip
-    (height, width), (rows, columns) = plan.size, tensor.window.output[-2:]
-    rest, x = divide(tile, plan.grid[1])
-    plane, y = divide(rest, plan.grid[0])
-    top, left = e.let(y * height), e.let(x * width)
-    corner = e.let((plane * rows + top) * columns + left)
-    bias = None if tensor.bias is None else e.let(e.memory(constant(tensor.bias).base).load(channel, lanes))
+    def _finish_tile(self, tile: Any, channel: Any, lanes: int, product: Callable[[int], Any]) -> None:
+        e, plan, tensor = self._e, self._plan, self._tensor
+        (height, width), (rows, columns) = plan.size, tensor.window.output[-2:]
+        rest, x = divide(tile, plan.grid[1])
+        plane, y = divide(rest, plan.grid[0])
+        top, left = e.let(y * height), e.let(x * width)
+        corner = e.let((plane * rows + top) * columns + left)
+        bias = None if tensor.bias is None else e.let(e.memory(constant(tensor.bias).base).load(channel, lanes))
 
-    def column(j: int) -> list[Any]:
-        return [product(i * (width + 2) + j) for i in range(height + 2)]
+        def column(j: int) -> list[Any]:
+            return [product(i * (width + 2) + j) for i in range(height + 2)]
 
-    with e.local(height * width * lanes) as pixels:
-        for i, j, value in _both_axes(e, _output_transform, height, width + 2, column):
-            pixels.store((i * width + j) * lanes, value if bias is None else value + bias)
-        down = height if rows % height == 0 else tir.min(term(rows) - top, tir.IntImm("int32", height))
-        across = width if columns % width == 0 else tir.min(term(columns) - left, tir.IntImm("int32", width))
-        with e.loop(down) as i, e.loop(across) as j:
-            Epilogue(e, kernel)(corner + i * columns + j, channel, lanes, pixels.load((i * width + j) * lanes, lanes))
+        with e.local(height * width * lanes) as pixels:
+            for i, j, value in transforms.both_axes(e, transforms.of_output, height, width + 2, column):
+                pixels.store((i * width + j) * lanes, value if bias is None else value + bias)
+            down = height if rows % height == 0 else tir.min(term(rows) - top, tir.IntImm("int32", height))
+            across = width if columns % width == 0 else tir.min(term(columns) - left, tir.IntImm("int32", width))
+            with e.loop(down) as i, e.loop(across) as j:
+                value = pixels.load((i * width + j) * lanes, lanes)
+                Epilogue(e, self._kernel)(corner + i * columns + j, channel, lanes, value)
