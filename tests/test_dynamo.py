@@ -231,6 +231,18 @@ def test_writes_aliases_and_strides(spy):
     assert spy.counts == (1, 2)
 
 
+def test_views_of_an_argument_that_has_gaps_and_is_no_leaf(spy):
+    def model(x):
+        return x[1], x.t(), x.contiguous(), x.reshape(-1), x + 1
+
+    x = torch.arange(24.0).reshape(4, 6).requires_grad_()[:, ::2]
+    with torch.no_grad():
+        results = torch.compile(model, backend="relayx")(x)
+        torch.testing.assert_close(results, model(x))
+    assert results[0].tolist() == [6, 8, 10]
+    assert spy.counts == (1, 1)
+
+
 def test_a_written_argument_may_overlap_another(spy):
     def model(a, b):
         return a.add_(1) * b

@@ -63,9 +63,12 @@ def probe(graph: Graph, arguments: Sequence[Any]) -> Effects:
 
 
 def _like(tensor: torch.Tensor) -> torch.Tensor:
-    fake = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
-    fake.requires_grad_(tensor.requires_grad)
-    return fake if tensor.is_leaf else fake.clone()
+    if tensor.is_leaf:
+        fake = torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="cpu")
+        return fake.requires_grad_(tensor.requires_grad)
+    # A clone is no leaf, but one of the tensor itself would lose its gaps.
+    memory = torch.empty(Layout.of(tensor).span, dtype=tensor.dtype, device="cpu", requires_grad=True)
+    return memory.clone().as_strided(tensor.shape, tensor.stride())
 
 
 def _identity(tensor: torch.Tensor) -> tuple[Any, ...]:
