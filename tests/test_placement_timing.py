@@ -11,6 +11,7 @@ from oracle import Onnx, reference
 import relayx
 from relayx import placement
 from relayx.placement import bench, keys
+from relayx.placement.subject import Subject
 
 KERNELS = {"tanh": np.tanh, "exp": np.exp, "negative": np.negative, "add": np.add, "matmul": np.matmul}
 
@@ -247,3 +248,10 @@ def test_indices_and_dynamic_shapes_with_generated_kernels(world):
     assert {backend for backend, _ in region_ops(model.module)} == {"cpu"}
     assert [set(choice.costs) for choice in placement.choices(model.module)] == [{"slow", "cpu"}]
     assert_close(model(**g.feed), reference(source, g.feed))
+
+
+def test_a_model_that_equates_two_dynamic_extents_is_timed_whole():
+    g = Onnx()
+    source = g.model(g.Tanh(g.Add(g.dynamic("n", 4), g.dynamic("m", 4))))
+    subject = Subject(relayx.load(source), [relayx.cpu_backend()])
+    assert subject.can_run()

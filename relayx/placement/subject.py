@@ -41,7 +41,10 @@ class Subject:
             if name in modules.reachable(self.graphs, modules.globals_read(graph)):
                 return False
             for node in graph.walk():
-                if node.has_effect or any(inner.outer is node for body in node.bodies for inner in body.walk()):
+                # On Relax, such a node only defines symbolic extents.
+                is_harmless = self._dialect.NAME == "relax" and node.op == "opaque" and not node.bodies
+                calls_itself = any(inner.outer is node for body in node.bodies for inner in body.walk())
+                if calls_itself or (node.has_effect and not is_harmless):
                     return False
         return True
 
