@@ -107,6 +107,12 @@ def test_winograd_can_be_switched_off():
     assert "winograd" not in g.check(y, backend=relayx.cpu_backend(winograd=False), tolerance=2e-6)
 
 
+def test_softplus_keeps_small_results():
+    g, x = Onnx(), np.linspace(-80, 30, 221, dtype="float32")
+    result = relayx.compile(g.model(g.Softplus(g.input(value=x))))(x)
+    np.testing.assert_allclose(result, np.logaddexp(0, x.astype("float64")), rtol=3e-6)
+
+
 def test_transposed_convolutions(g):
     outputs = []
     for rank, groups in ((1, 1), (2, 1), (2, 2)):

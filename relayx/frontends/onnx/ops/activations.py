@@ -3,7 +3,7 @@
 import math
 
 from relayx.frontends.onnx.ops import toolkit as tk
-from relayx.frontends.onnx.ops.elementwise import clip
+from relayx.frontends.onnx.ops.elementwise import clip, near_zero
 from relayx.frontends.onnx.ops.registry import arithmetic
 from relayx.frontends.onnx.values import Value, emit
 
@@ -57,8 +57,8 @@ def hard_swish(x: Value) -> Value:
 
 @arithmetic("Softplus")
 def softplus(x: Value) -> Value:
-    """log(1 + exp(x)), in a form that does not overflow."""
-    return emit("Relu", x) + emit("Log", emit("Exp", -emit("Abs", x)) + 1)
+    """log(1 + exp(x)), in a form that neither overflows nor rounds small results to zero."""
+    return emit("Relu", x) + near_zero(emit("Exp", -emit("Abs", x)), op="Log1p")
 
 
 @arithmetic("Mish")

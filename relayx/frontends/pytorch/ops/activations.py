@@ -40,15 +40,8 @@ def elu(x: Value, alpha: float, scale: float, input_scale: float) -> Value:
 
 @arithmetic("softplus")
 def softplus(x: Value, beta: float, threshold: float) -> Value:
-    """Far below zero, 1 + exp(x) would round its own information away: a series takes over."""
     scaled = x * beta
-    power = emit("Exp", scaled)
-    log1p = tk.where(
-        power < (1e-2 if x.dtype == "float32" else 1e-4),
-        power * (1 - power * (0.5 - power / 3)),
-        emit("Log", power + 1),
-    )
-    return tk.where(scaled > threshold, x, log1p / beta)
+    return tk.where(scaled > threshold, x, shared.softplus(scaled) / beta)
 
 
 @arithmetic("hardsigmoid hardswish")
