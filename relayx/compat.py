@@ -50,6 +50,21 @@ _TRUE = tir.IntImm("bool", 1)
 _ON_STACK = {"disable_lower_builtin": _TRUE}
 
 
+class Structural:
+    """A TIR expression as a key. Two variables may share a name, so names are not compared."""
+
+    def __init__(self, expr: Any) -> None:
+        self.expr, self._hash = expr, int(structural_hash(expr))
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Structural) or self._hash != other._hash:
+            return False
+        return self is other or bool(structural_equal(self.expr, other.expr))
+
+
 def tensor(array: np.ndarray) -> Any:
     """A copy of the array in TVM's memory."""
     return _tensor(array)

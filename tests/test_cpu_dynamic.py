@@ -8,8 +8,9 @@ from oracle import MACHINES, Onnx, reference
 import relayx
 from relayx.backends.cpu.emitter import Emitter
 from relayx.backends.cpu.kernels import gemm, tiles, winograd
-from relayx.backends.primitives.extents import Extent, _Factor, term
+from relayx.backends.primitives.extents import Extent, term
 from relayx.backends.primitives.views import Tensor, View
+from relayx.compat import Structural
 
 pytestmark = relax_only
 
@@ -36,7 +37,7 @@ def test_a_transformer_block_at_any_batch_and_length(machine):
 
 def test_the_spare_rows_of_a_tile_read_rows_of_that_tile():
     """A thread holds only its own block of attention's scores, so any other row may be unmapped memory."""
-    rows = Extent(1002, (_Factor(term(1)),))  # It counts as dynamic, but folds to a number.
+    rows = Extent(1002, (Structural(term(1)),))  # It counts as dynamic, but folds to a number.
     left = View(Tensor(10020, "float32", ()), 0, (((rows, 10),), ((10, 1),)))
     offsets = tiles._row_offsets(Emitter(MACHINES[0]), left, 1000, 4)
     assert [*map(int, offsets)] == [10000, 10010, 10000, 10000]
@@ -62,6 +63,16 @@ def test_blocks_of_deep_products_and_of_large_images_at_any_batch(machine, calls
     g.check(y, sizes=[{"n": 1, "m": m} for m in (1, 3)])
     assert sliced
     assert owned
+
+
+@pytest.mark.parametrize(("taps", "stride", "pad", "planes"), [(3, 1, 1, 0), (3, 1, 2, 2), (1, 2, 0, 0)])
+def test_winograd_reads_nothing_of_an_empty_image(taps, stride, pad, planes):
+    g = Onnx()
+    x, bias = g.dynamic(1, 64, "d", 56, 56), g.random(64)
+    y = g.Conv(x, g.random(64, 64, taps, 3, 3), bias, pads=[pad, 1, 1] * 2, strides=[stride, 1, 1])
+    assert "winograd" in g.check(y)
+    result = relayx.compile(g.model(y))(**g.feed_for(d=0))
+    np.testing.assert_array_equal(result, np.broadcast_to(bias.reshape(64, 1, 1, 1), (1, 64, planes, 56, 56)))
 
 
 def test_movement_and_reductions_along_dynamic_axes(machine):

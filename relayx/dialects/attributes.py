@@ -1,8 +1,11 @@
 """Attributes as plain Python values, under the same names for both generations."""
 
-from collections.abc import Mapping
+import json
+from collections.abc import Iterable, Mapping
+from dataclasses import astuple
 from typing import Any
 
+import numpy as np
 import tvm
 
 from relayx import compat
@@ -26,6 +29,18 @@ def of_function(function: Any) -> dict[str, Any]:
     """The attributes of a function or a module."""
     attrs = function.attrs
     return {} if attrs is None else {str(key): plain(value) for key, value in attrs.items()}
+
+
+def rows_of(mod: Any, key: str) -> list[list[Any]]:
+    """The fields of each record that `with_rows` stored."""
+    stored = of_function(mod).get(key)
+    return [] if stored is None else list(json.loads(stored.numpy().tobytes()))
+
+
+def with_rows(mod: Any, key: str, records: Iterable[Any]) -> Any:
+    """Keep dataclasses with a module. They are stored as a tensor, which TVM's printers leave out."""
+    text = json.dumps([*map(astuple, records)])
+    return mod.with_attr(key, compat.tensor(np.frombuffer(text.encode(), "uint8")))
 
 
 def source_name(span: Any) -> str:

@@ -1,18 +1,15 @@
 """Revise each open function of a module in steps, and keep the rules' log with the module."""
 
 import difflib
-import json
 import logging
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import astuple, replace
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
-from relayx import compat, dialects
+from relayx import dialects
 from relayx.dialects import modules
-from relayx.dialects.attributes import of_function
+from relayx.dialects.attributes import rows_of, with_rows
 from relayx.dialects.rewriting import Rewriter
 from relayx.errors import Error
 from relayx.graph import marks, vocabulary
@@ -80,8 +77,7 @@ def _may_overwrite(node: Node, graphs: Mapping[str, Graph]) -> bool:
 def rewrites(mod: Any) -> list[Rewrite]:
     """Every firing and refusal of a rule on this module so far, in order."""
     modules.check_module(mod, "rewrites")
-    stored = of_function(mod).get(marks.REWRITES)
-    rows = [] if stored is None else json.loads(stored.numpy().tobytes())
+    rows = rows_of(mod, marks.REWRITES)
     return [replace(entry, layers=tuple(entry.layers)) for entry in (Rewrite(*row) for row in rows)]
 
 
@@ -96,10 +92,7 @@ def _logged(mod: Any, entries: list[Rewrite]) -> Any:
         known[replace(entry, reason="")] -= 1
         if entry.fired or known[replace(entry, reason="")] < 0:
             fresh.append(entry)
-    if not fresh:
-        return mod
-    text = json.dumps([astuple(entry) for entry in earlier + fresh])
-    return mod.with_attr(marks.REWRITES, compat.tensor(np.frombuffer(text.encode(), "uint8")))
+    return with_rows(mod, marks.REWRITES, earlier + fresh) if fresh else mod
 
 
 def checked(rules: Rule | Iterable[Rule]) -> list[Rule]:

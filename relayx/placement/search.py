@@ -13,6 +13,7 @@ from functools import partial
 from typing import Any
 
 from relayx.graph import flops
+from relayx.graph.phrases import duration
 from relayx.graph.view import Node
 from relayx.partition.covering import Cover, Option, cheapest
 from relayx.partition.pieces import Piece, cut
@@ -130,7 +131,7 @@ class Search:
             if len(race) < 2:
                 self._verdict = self._verdict or "a mixture looked faster, but could not be timed"
                 return None
-            self._verdict = f"a mixture took {_ms(race[_MIXTURE])} beside {best}'s {_ms(race[best])}"
+            self._verdict = f"a mixture took {duration(race[_MIXTURE])} beside {best}'s {duration(race[best])}"
             if race[_MIXTURE] < (1 - _WINS) * race[best]:
                 return mixture
             # What the estimate missed is put down to the borders that the mixture added.
@@ -188,8 +189,4 @@ def _title(piece: Piece) -> str:
 
 
 def _listing(timings: Mapping[str, float], phrase: str) -> str:
-    return " and ".join(f"{_ms(seconds)} {phrase.format(name)}" for name, seconds in timings.items())
-
-
-def _ms(seconds: float) -> str:
-    return f"{1e3 * seconds:.3g} ms" if seconds < 0.1 else f"{1e3 * seconds:.0f} ms"
+    return " and ".join(f"{duration(seconds)} {phrase.format(name)}" for name, seconds in timings.items())

@@ -10,12 +10,10 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any, NamedTuple
 
 from relayx import compat
-from relayx.compat import tir
+from relayx.compat import Structural, tir
 from relayx.graph.view import Node, Symbolic, Type
 
 #: An int or an `Extent`.
@@ -26,30 +24,15 @@ class NotStatic(Exception):
     """An op cannot be lowered without knowing more about a dynamic extent."""
 
 
-@dataclass(frozen=True, eq=False)
-class _Factor:
-    expr: Any
-
-    @cached_property
-    def _hash(self) -> int:
-        return int(compat.structural_hash(self.expr))
-
-    def __hash__(self) -> int:
-        return self._hash
-
-    def __eq__(self, other: Any) -> bool:
-        return self is other or (self._hash == other._hash and compat.structural_equal(self.expr, other.expr))
-
-
 class Extent(compat.Convertible):
     """Does arithmetic with ints and with its own kind, and turns into int32 TIR wherever TVM meets it."""
 
-    def __init__(self, coefficient: int, factors: tuple[_Factor, ...]) -> None:
+    def __init__(self, coefficient: int, factors: tuple[Structural, ...]) -> None:
         self.coefficient, self.factors = coefficient, factors
 
     @staticmethod
     def of(expr: Any) -> Size:
-        return int(expr) if isinstance(expr, int | tir.IntImm) else Extent(1, (_Factor(expr),))
+        return int(expr) if isinstance(expr, int | tir.IntImm) else Extent(1, (Structural(expr),))
 
     def asobject(self, dtype: str = "int32") -> Any:
         return math.prod(
@@ -91,11 +74,11 @@ class Extent(compat.Convertible):
     __radd__ = __add__
 
 
-def _product(coefficient: int, factors: Sequence[_Factor]) -> Size:
+def _product(coefficient: int, factors: Sequence[Structural]) -> Size:
     return Extent(coefficient, tuple(factors)) if coefficient and factors else coefficient
 
 
-def _parts(size: Size) -> tuple[int, Counter[_Factor]]:
+def _parts(size: Size) -> tuple[int, Counter[Structural]]:
     return (size.coefficient, Counter(size.factors)) if isinstance(size, Extent) else (size, Counter())
 
 

@@ -20,20 +20,6 @@ from relayx.graph.view import Node
 from relayx.graph.vocabulary import view_name
 
 
-class _Symbol:
-    """An extent that is no product. Two variables may share a name, so names are not compared."""
-
-    def __init__(self, expr: Any) -> None:
-        self.expr = expr
-        self._hash = compat.structural_hash(expr)
-
-    def __hash__(self) -> int:
-        return int(self._hash)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Symbol) and bool(compat.structural_equal(self.expr, other.expr))
-
-
 class RelaxMaker:
     HAS_UNNAMED_EXTENTS = False
 
@@ -93,7 +79,7 @@ class RelaxMaker:
 def _extent(expr: Any) -> Extent:
     if isinstance(expr, compat.tir.IntImm):
         return Extent(expr.value)
-    return _extent(expr.a) * _extent(expr.b) if isinstance(expr, compat.tir.Mul) else Extent.of(_Symbol(expr))
+    return _extent(expr.a) * _extent(expr.b) if isinstance(expr, compat.tir.Mul) else Extent.of(compat.Structural(expr))
 
 
 def _spelt(extent: Extent | int) -> Any:
@@ -101,7 +87,7 @@ def _spelt(extent: Extent | int) -> Any:
         return int(extent)
     if extent.native is not None:
         return extent.native
-    powers = sorted(((cast(_Symbol, symbol).expr, power) for symbol, power in extent.symbols), key=str)
+    powers = sorted(((cast(compat.Structural, symbol).expr, power) for symbol, power in extent.symbols), key=str)
     above = math.prod([expr for expr, power in powers for _ in range(power)], start=extent.number.numerator)
     below = math.prod([expr for expr, power in powers for _ in range(-power)], start=extent.number.denominator)
     return above // below

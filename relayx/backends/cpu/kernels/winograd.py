@@ -28,7 +28,7 @@ from relayx.backends.cpu.kernels import tiles, transforms
 from relayx.backends.cpu.kernels.maps import Epilogue
 from relayx.backends.cpu.kernels.tiles import LINE, Blocks, Tiling
 from relayx.backends.cpu.machine import Machine
-from relayx.backends.primitives.extents import Size, ceil_div, estimate, is_static, term
+from relayx.backends.primitives.extents import Size, ceil_div, estimate, is_static, larger, term
 from relayx.backends.primitives.fusion import Kernel
 from relayx.backends.primitives.tensors import Convolution
 from relayx.backends.primitives.values import splat, spread, vector_type
@@ -122,7 +122,7 @@ class _Image:
         self._before = window.before if is_3d else (0, *window.before)
         self._taps, self._step = (window.size[0], window.strides[0]) if is_3d else (1, 1)
         self._planes: Size = window.output[0] if is_3d else 1
-        self._padded_planes = (self._planes - 1) * self._step + self._taps
+        self._padded_planes = larger((self._planes - 1) * self._step + self._taps, 0)
 
     def transformed(self, e: Emitter) -> View:
         """All rows. The taps share the planes."""
@@ -152,6 +152,17 @@ class _Image:
 
     def _transform(self, e: Emitter, item: Any, z: Any, spot: Any, scratch: Tensor, to: Any, stride: int) -> None:
         """One tile of a padded plane. Its positions go `stride` apart."""
+        pixels = math.prod(self._volume.shape[1:-1])
+        with e.when(is_static(pixels) or term(pixels) > 0):
+            self._transform_pixels(e, item, z, spot, scratch, to, stride)
+        if not is_static(pixels):
+            with e.when(term(pixels) < 1), e.loop(self._plan.positions) as position, e.loop(self._channels) as channel:
+                e.memory(scratch).store(to + position * stride + channel, splat(0, "float32", 1))
+
+    def _transform_pixels(
+        self, e: Emitter, item: Any, z: Any, spot: Any, scratch: Tensor, to: Any, stride: int
+    ) -> None:
+        """In place of padding it loads the nearest pixel, and masks it. So the image must not be empty."""
         volume, plan, extents = self._volume, self._plan, self._volume.shape[1:-1]
         height, width = (size + 2 for size in plan.size)
 

@@ -31,7 +31,7 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    result = matmul(_swapped(a) if transA else a, _swapped(b) if transB else b)
+    result = matmul(swapped(a) if transA else a, swapped(b) if transB else b)
     if not a.is_float and (alpha % 1 or beta % 1):
         raise tk.unsupported("a fractional factor on integers")
     if alpha != 1:
@@ -39,9 +39,9 @@ def gemm(
     return result + (c if beta == 1 else c * beta) if c and beta else result
 
 
-def _swapped(x: Value) -> Value:
-    axes = list(range(x.rank))
-    return tk.transpose(x, axes[:-2] + axes[-2:][::-1])
+def swapped(x: Value) -> Value:
+    """With its last two axes exchanged."""
+    return tk.transpose(x, [*range(x.rank - 2), x.rank - 1, x.rank - 2]) if x.rank > 1 else x
 
 
 @arithmetic("Einsum")

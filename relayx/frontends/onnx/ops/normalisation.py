@@ -1,5 +1,7 @@
 """Softmax and the normalisation layers."""
 
+from collections.abc import Sequence
+
 from relayx.frontends.onnx.ops import toolkit as tk
 from relayx.frontends.onnx.ops.registry import arithmetic
 from relayx.frontends.onnx.tensors import dtype_of
@@ -24,7 +26,7 @@ def softmax(x: Value, *, axis: int | None = None, op: str, opset: int) -> Value:
     return first.equals(tk.along(tk.positions(tk.extent(x, axis)), axis, x.rank)).astype(x.dtype)
 
 
-def _standardise(x: Value, axes: range, epsilon: float) -> list[Value]:
+def standardise(x: Value, axes: Sequence[int], epsilon: float) -> list[Value]:
     """x with zero mean and unit variance; the mean; the inverse of the deviation."""
     mean = tk.reduce("Mean", x, axes)
     centred = x - mean
@@ -32,8 +34,9 @@ def _standardise(x: Value, axes: range, epsilon: float) -> list[Value]:
     return [centred * inverse, mean, inverse]
 
 
-def _per_channel(x: Value, scale: Value, bias: Value) -> Value:
-    return x * tk.along(scale.astype(x.dtype), 1, x.rank) + tk.along(bias.astype(x.dtype), 1, x.rank)
+def per_channel(x: Value, scale: Value | None, bias: Value | None) -> Value:
+    x = x * tk.along(scale.astype(x.dtype), 1, x.rank) if scale else x
+    return x + tk.along(bias.astype(x.dtype), 1, x.rank) if bias else x
 
 
 @arithmetic("BatchNormalization")
@@ -69,13 +72,13 @@ def layer_norm(
     is_usual = outputs == 1 and len(axes) == 1 and isinstance(x.shape[-1], int) and x.dtype == "float32"
     if is_usual and all(value.is_static and value.shape == x.shape[-1:] for value in (scale, bias)):
         return [emit("LayerNormalization", x, scale, bias, epsilon=epsilon)]
-    result, *statistics = _standardise(x, axes, epsilon)
+    result, *statistics = standardise(x, axes, epsilon)
     return [result * scale + bias, *(value.astype(dtype_of(stash_type)) for value in statistics)]
 
 
 @arithmetic("InstanceNormalization")
 def instance_norm(x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5) -> Value:
-    return _per_channel(_standardise(x, range(2, x.rank), epsilon)[0], scale, bias)
+    return per_channel(standardise(x, range(2, x.rank), epsilon)[0], scale, bias)
 
 
 @arithmetic("GroupNormalization")
@@ -93,10 +96,10 @@ def group_norm(
     sizes = tk.extents(x)
     members = tk.static(x.shape[1:2])[0] // num_groups
     groups = tk.reshape(x, [sizes[0], num_groups, tk.product([members, *sizes[2:]])])
-    groups = _standardise(groups, range(2, 3), epsilon)[0]
+    groups = standardise(groups, range(2, 3), epsilon)[0]
     if opset < 21:
-        return tk.reshape(_per_channel(groups, scale, bias), sizes)
-    return _per_channel(tk.reshape(groups, sizes), scale, bias)
+        return tk.reshape(per_channel(groups, scale, bias), sizes)
+    return per_channel(tk.reshape(groups, sizes), scale, bias)
 
 
 @arithmetic("MeanVarianceNormalization")

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from relayx.frontends.onnx.ops import toolkit as tk
+from relayx.frontends.onnx.ops.normalisation import per_channel, standardise
 from relayx.frontends.onnx.values import Value, emit
 from relayx.frontends.pytorch.ops.registry import arithmetic
 from relayx.frontends.pytorch.stock import convert
@@ -18,16 +19,6 @@ def softmax(x: Value, dim: int, half_to_float: bool, *, op: str) -> Value:
         return convert("softmax.int", x, axis)
     shifted = x - tk.reduce("Max", x, [axis])  # Relay's own op takes only some ranks and axes
     return shifted - emit("Log", tk.reduce("Sum", emit("Exp", shifted), [axis]))
-
-
-def _standardise(x: Value, axes: Sequence[int], epsilon: float) -> Value:
-    centred = x - tk.reduce("Mean", x, axes)
-    return centred * (1 / emit("Sqrt", tk.reduce("Mean", centred * centred, axes) + epsilon))
-
-
-def _per_channel(x: Value, weight: Value | None, bias: Value | None) -> Value:
-    x = x * tk.along(weight, 1, x.rank) if weight else x
-    return x + tk.along(bias, 1, x.rank) if bias else x
 
 
 def _filled(x: Value, given: Value | None, fill: int, sizes: Sequence[int]) -> Value:
@@ -47,7 +38,7 @@ def batch_norm_without_statistics(
     x: Value, weight: Value | None, bias: Value | None, training: bool, momentum: float, epsilon: float
 ) -> list[Value | None]:
     """Instance norm, and batch norm that keeps no running statistics, use those of their input in any mode."""
-    return [_per_channel(_standardise(x, [0, *range(2, x.rank)], epsilon), weight, bias), None, None]
+    return [per_channel(standardise(x, [0, *range(2, x.rank)], epsilon)[0], weight, bias), None, None]
 
 
 @arithmetic("native_layer_norm")
@@ -55,7 +46,7 @@ def layer_norm(x: Value, sizes: list[Any], weight: Value | None, bias: Value | N
     if len(sizes) == 1 and isinstance(sizes[0], int) and x.dtype == "float32":  # all that Relay's converter takes
         affine = _filled(x, weight, 1, sizes), _filled(x, bias, 0, sizes)
         return [convert("layer_norm", x, list(sizes), *affine, epsilon), None, None]
-    result = _standardise(x, range(-len(sizes), 0), epsilon)
+    result = standardise(x, range(-len(sizes), 0), epsilon)[0]
     result = result * weight if weight else result
     return [result + bias if bias else result, None, None]
 
@@ -72,4 +63,4 @@ def group_norm(
     epsilon: float,
 ) -> list[Value | None]:
     grouped = tk.reshape(x, [batch, groups, tk.product([channels // groups, *tk.extents(x)[2:]])])
-    return [_per_channel(tk.reshape(_standardise(grouped, [2], epsilon), tk.extents(x)), weight, bias), None, None]
+    return [per_channel(tk.reshape(standardise(grouped, [2], epsilon)[0], tk.extents(x)), weight, bias), None, None]

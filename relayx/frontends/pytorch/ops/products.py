@@ -15,10 +15,6 @@ from relayx.frontends.pytorch import stock
 from relayx.frontends.pytorch.ops.registry import arithmetic, cast, rule, widened
 
 
-def swapped(x: Value) -> Value:
-    return tk.transpose(x, [*range(x.rank - 2), x.rank - 1, x.rank - 2]) if x.rank > 1 else x
-
-
 def per_axis(values: Any, count: int) -> list[int]:
     """One number may stand for all spatial axes."""
     values = tk.static([values] if isinstance(values, int) else values)
@@ -34,7 +30,7 @@ def matmul(a: Value, b: Value) -> Value:
 
 @arithmetic("linear")
 def linear(x: Value, weight: Value, bias: Value | None) -> Value:
-    product = matmul(x, swapped(weight))
+    product = matmul(x, algebra.swapped(weight))
     return product + bias if bias else product
 
 
@@ -62,7 +58,7 @@ def attention(
     query, key, value = (widened(x, dtype) for x in (query, key, value))
     if enable_gqa:
         key, value = (_repeated_heads(x, query.shape[-3]) for x in (key, value))
-    scores = matmul(query, swapped(key)) * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)
+    scores = matmul(query, algebra.swapped(key)) * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)
     if mask:
         mask = tk.where(mask, scores.like(0), -math.inf) if mask.dtype == "bool" else mask.astype(scores.dtype)
     if is_causal:
