@@ -35,8 +35,8 @@ docs: .venvs/$(lastword $(TVM))/docs.installed
 
 benchmark: $(TVM:%=.venvs/%/benchmark.installed)
 	$(TOOLS)/python -m benchmarks.speed $(PYTHONS) --rounds 9 --chart docs/speed.svg
-	$(TOOLS)/python -m benchmarks.scaling $(PYTHONS) --rounds 5
-	$(TOOLS)/python -m benchmarks.cell $(PYTHONS)
+	$(TOOLS)/python -m benchmarks.scaling $(PYTHONS) --rounds 9
+	$(TOOLS)/python -m benchmarks.cell $(PYTHONS) --rounds 21
 	$(TOOLS)/relayx build-dnnl
 	$(TOOLS)/python -m benchmarks.backends $(PYTHONS)
 	$(TOOLS)/python -m benchmarks.dynamo $(PYTHONS) --rounds 9
