@@ -72,22 +72,20 @@ class TiledProduct:
 
     def emit_block(self, item: Any, panel: Any, blocks: Blocks, index: Any, slices: View) -> None:
         """`slices` is the left operand as (batch, slice, rows, depth)."""
-        e, tiling, packed, width = self._e, self._tiling, self.packed, self._tiling.width
+        e, packed, width = self._e, self.packed, self._tiling.width
         begin, end, first_row, last_row = blocks.bounds(e, index)
         bias = self._bias(item, panel)
         with e.scratch(blocks.most_rows * width) as sums:
             with e.loop(blocks.most_rows) as i:
                 for at, _ in e.vectors(width):
                     sums.store(i * width + at, bias(at))
-            with e.loop(slices.shape[1]) as part, e.loop(end - begin) as within:
-                number, start = e.let(begin + within), e.let(packed.at(item, panel, part * slices.shape[3]))
-                first, prefetch = e.let(tiling.first_row(number)), Prefetch(within, blocks.usual_tiles)
-                place = e.let((first - first_row) * width)
-                for height in tiling.heights(e, number):
-                    with Tile.open(e, height, tiling.vectors) as tile:
-                        tile.fill(lambda i, at: sums.load(place + (i * width + at), tiling.lanes))
-                        tile.add_product(slices.select(item, part), first, e.memory(packed.base), start, prefetch)
-                        tile.spill(sums, place, width)
+            with e.loop(slices.shape[1]) as part:
+                start = e.let(packed.at(item, panel, part * slices.shape[3]))
+                for tile, first, prefetch in blocks.sweep(e, begin, end):
+                    place = e.let((first - first_row) * width)
+                    tile.load(sums, place, width)
+                    tile.add_product(slices.select(item, part), first, e.memory(packed.base), start, prefetch)
+                    tile.spill(sums, place, width)
             for count in e.pieces(panel, self._columns, width):
                 self._finish_rows(sums, last_row - first_row, count, *self._corner(item, panel, first_row))
 
@@ -130,10 +128,6 @@ def emit_product(e: Emitter, kernel: Kernel, left: View, right: View, bias: np.n
     (batch, rows, depth), columns = left.shape, right.shape[2]
     tiling = Tiling.choose(e.machine, rows, columns)
     product = TiledProduct(e, kernel, left, right, bias, tiling)
-    block, share = (_block(e.machine, each, left, columns) for each in (tiling, tiling.likely))
-    blocks = ceil_div(tiling.tiles, block)
-    streams = isinstance(product.packed.base, Constant) and (share > 1 or tiling.tiles == 1)
-
     work = estimate(kernel.size) * (estimate(depth) // 4 + product.epilogue.cost)
     if slices := _slices(e.machine, tiling, left):
         few = max(estimate(batch * product.panels, 1) * tiling.likely.tiles // _LEAST_TASKS, 2)
@@ -143,6 +137,10 @@ def emit_product(e: Emitter, kernel: Kernel, left: View, right: View, bias: np.n
             item, index = map(e.let, divide(rest, runs.count))
             product.emit_block(item, e.let(panel), runs, index, slices)
         return
+
+    block, share = (_block(e.machine, each, left, columns) for each in (tiling, tiling.likely))
+    blocks = ceil_div(tiling.tiles, block)
+    streams = isinstance(product.packed.base, Constant) and (share > 1 or tiling.tiles == 1)
     with e.loop(batch * blocks * product.panels * block, work=work) as task:
         rest, within = divide(task, block)
         rest, panel = divide(rest, product.panels)

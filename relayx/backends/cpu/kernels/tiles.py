@@ -137,6 +137,15 @@ class Blocks:
         last = tir.min(self.tiling.first_row(end), term(self.tiling.rows))
         return begin, end, e.let(self.tiling.first_row(begin)), e.let(last)
 
+    def sweep(self, e: Emitter, begin: Any, end: Any) -> Iterator[tuple[Tile, Any, Prefetch]]:
+        """Loop over a block's tiles. Yields one of each height, with its first row and its share of the prefetching."""
+        with e.loop(end - begin) as within:
+            number = e.let(begin + within)
+            first = e.let(self.tiling.first_row(number))
+            for height in self.tiling.heights(e, number):
+                with Tile.open(e, height, self.tiling.vectors) as tile:
+                    yield tile, first, Prefetch(within, self.usual_tiles)
+
 
 def pack(weights: np.ndarray, width: int) -> np.ndarray:
     """(batch, depth, columns) as (batch, panel, depth, width), padded with zeros."""
@@ -174,6 +183,9 @@ class Tile:
     def fill(self, value: Callable[[int, int], Any]) -> None:
         for row, column in self.cells:
             self._sums.store(row * self.width + column, value(row, column))
+
+    def load(self, memory: Memory, start: Any, pitch: int) -> None:
+        self.fill(lambda row, column: memory.load(start + (row * pitch + column), self._lanes))
 
     def spill(self, memory: Memory, start: Any, pitch: int) -> None:
         for row, column in self.cells:

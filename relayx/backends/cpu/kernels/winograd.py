@@ -223,14 +223,12 @@ class _Product:
         lanes, width, outputs = tiling.lanes, tiling.width, self._tensor.operands[1].shape[-1]
         (begin, end, first_row, last_row), pitch = blocks.bounds(e, index), positions * width + LINE
         with e.scratch(blocks.most_rows * pitch) as products:
-            with e.loop(positions) as position, e.loop(end - begin) as within:
-                number, start = e.let(begin + within), e.let(right.at(panel, position))
-                first, prefetch = e.let(tiling.first_row(number)), tiles.Prefetch(within, blocks.usual_tiles)
-                for height in tiling.heights(e, number):
-                    with tiles.Tile.open(e, height, tiling.vectors) as tile:
-                        tile.fill(lambda *_: splat(0, "float32", lanes))
-                        tile.add_product(left.select(position), first - origin, e.memory(right.base), start, prefetch)
-                        tile.spill(products, e.let((first - first_row) * pitch + position * width), pitch)
+            with e.loop(positions) as position:
+                start = e.let(right.at(panel, position))
+                for tile, first, prefetch in blocks.sweep(e, begin, end):
+                    tile.fill(lambda *_: splat(0, "float32", lanes))
+                    tile.add_product(left.select(position), first - origin, e.memory(right.base), start, prefetch)
+                    tile.spill(products, e.let((first - first_row) * pitch + position * width), pitch)
             with e.loop(last_row - first_row) as row:
                 for count in e.pieces(panel, outputs, width):
                     for at, some in e.spans(count, lanes):
