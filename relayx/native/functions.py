@@ -3,8 +3,8 @@
     int symbol(context, scratch, each parameter as a pointer or a scalar..., each variable of the tensors' shapes...)
 
 A check becomes a status. A buffer whose size follows from the arguments lies in `scratch`, which is part of the
-workspace; only the others come from the heap. A parallel loop has the context first in its closure, which is where
-the launcher in `objects.py` finds the thread pool.
+workspace; only the others come from the heap. A parallel loop's closure starts with the context and the value of its
+launch point. So the launcher in `objects.py` finds the thread pool, and leaves it alone if that value is 0.
 """
 
 from collections.abc import Mapping
@@ -17,6 +17,7 @@ from relayx.compat import tvm_api
 from relayx.compat.tvm_api import tir
 from relayx.dialects.kernels import Kernel
 from relayx.errors import NotNative
+from relayx.graph.dim import to_index
 from relayx.native import c_regions, statuses
 from relayx.native.statuses import Statuses
 from relayx.runtime.native_program import ALIGNMENT
@@ -102,9 +103,10 @@ class Unpacker:
                 failure = statuses.failing(context, self._numbers.number(message))
                 return tvm_api.sequence([statuses.unless(condition, failure), *rest])
             if isinstance(item, tir.For):
-                return self._launched(item, context) if item.kind == tir.ForKind.PARALLEL else item
+                return self._launched(item, context, to_index(1)) if item.kind == tir.ForKind.PARALLEL else item
             if isinstance(item, tir.AttrStmt):
-                return self._launched(_without_launches(item.body), context) if item.attr_key == _LAUNCH else item
+                is_launch = item.attr_key == _LAUNCH
+                return self._launched(_without_launches(item.body), context, item.value) if is_launch else item
             if isinstance(item.op, tvm.ir.GlobalVar) and item.op in helpers:
                 return tvm_api.call_function(item.op, [context, *item.args], tvm_api.dtype_of(item))
             return item
@@ -112,10 +114,12 @@ class Unpacker:
         kinds = [tir.AssertStmt, tir.For, tir.AttrStmt, *([tvm_api.Call] if helpers else [])]
         return tvm_api.transformed(body, kinds, convert)
 
-    def _launched(self, body: Any, context: Any) -> Any:
+    def _launched(self, body: Any, context: Any, is_shared: Any) -> Any:
         if targets.is_bare_metal(self.target):
             return tvm_api.transformed(body, [tir.For], _serial)
-        return tir.AttrStmt(tir.const(0), _LAUNCH, tir.const(1), tir.SeqStmt([tir.Evaluate(context), body]))
+        flag, binding = tvm_api.binding(is_shared.astype("int32"))
+        body = tir.SeqStmt([tir.Evaluate(context), tir.Evaluate(flag), body])
+        return tvm_api.sequence([binding, tir.AttrStmt(tir.const(0), _LAUNCH, tir.const(1), body)])
 
 
 def _serial(loop: Any) -> Any:

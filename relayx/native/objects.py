@@ -24,7 +24,11 @@ _SERVICES = {
   %context = load ptr, ptr %closure
   %field = getelementptr i8, ptr %context, i32 8
   %pool = load ptr, ptr %field
-  %is_alone = icmp eq ptr %pool, null
+  %flag = getelementptr ptr, ptr %closure, i32 1
+  %is_shared = load i32, ptr %flag
+  %is_small = icmp eq i32 %is_shared, 0
+  %has_no_pool = icmp eq ptr %pool, null
+  %is_alone = or i1 %is_small, %has_no_pool
   br i1 %is_alone, label %alone, label %shared
 alone:
   store {{ ptr, i32 }} {{ ptr null, i32 1 }}, ptr %team

@@ -101,6 +101,10 @@ class Memory:
         """Ask for a cache line that will be read a while later. The index may be out of bounds."""
         self.emitter.prefetch(tir.address_of(self.load(index)))
 
+    def stream(self, index: Any) -> None:
+        """Works as `prefetch` does, for a line that will be read once, within a few kilobytes."""
+        self.emitter.prefetch(tir.address_of(self.load(index)), 1 if self.emitter.machine.has_deep_l1 else 2)
+
 
 @dataclass(frozen=True)
 class _Widened(Memory):
@@ -195,7 +199,7 @@ class Emitter(CpuBuilder):
                 taken.store(chunk, to_index(0))
             with (
                 self.nested(lambda body: tir.AttrStmt(to_index(0), "pragma_import_llvm", _CLAIM, body)),
-                self._launch(),
+                self._launch(tir.Select(to_index(chunks) > 1, to_index(1), to_index(0))),
                 each_thread(),
                 self.for_loop(turns) as turn,
                 self.for_loop(chunks, tir.ForKind.PARALLEL) as step,
@@ -236,9 +240,13 @@ class Emitter(CpuBuilder):
         divisors = [count for count in range(1, min(vectors, THREADS) + 1) if vectors % count == 0]
         return next((count for count in divisors if count * estimate(tasks) >= THREADS), divisors[-1])
 
-    def _launch(self) -> AbstractContextManager[None]:
-        """Opens a block that every thread runs. A parallel loop inside it gives each its own run of steps."""
-        return self.nested(lambda body: tir.AttrStmt(to_index(0), "pragma_parallel_launch_point", to_index(1), body))
+    def _launch(self, is_shared: Any = 1) -> AbstractContextManager[None]:
+        """Opens a block that every thread runs. A parallel loop inside it gives each its own run of steps.
+
+        If `is_shared` is 0, a native program wakes no other thread for it.
+        """
+        value = to_index(is_shared)
+        return self.nested(lambda body: tir.AttrStmt(to_index(0), "pragma_parallel_launch_point", value, body))
 
     @contextmanager
     def local(self, size: Dim, dtype: str = "float32") -> Iterator[Memory]:
