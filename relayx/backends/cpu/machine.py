@@ -43,6 +43,8 @@ class Machine:
     rounds_bfloat16: bool = False
     #: AMX's instructions, which add such products to each element of a tile.
     tile_dots: tuple[Dot, ...] = ()
+    #: Whether L1 tracks enough misses for one stream into it to take the memory's whole bandwidth, as on Zen 5.
+    has_deep_l1: bool = False
 
     def tile_dot(self, dtype: str) -> Dot | None:
         return next((item for item in self.tile_dots if item.dtype == dtype), None)
@@ -84,7 +86,14 @@ class Machine:
             )
         found = tuple(dots[name] for name in dots if name in features)
         tiles = tuple(dot for name, dot in _TILE_DOTS.items() if cpu.has_amx and name in features)
-        converts, rounds = is_arm or "f16c" in features, "avx512bf16" in features
         return Machine(
-            lanes, registers, l2, has_fma, found, converts_float16=converts, rounds_bfloat16=rounds, tile_dots=tiles
+            lanes,
+            registers,
+            l2,
+            has_fma,
+            found,
+            converts_float16=is_arm or "f16c" in features,
+            rounds_bfloat16="avx512bf16" in features,
+            tile_dots=tiles,
+            has_deep_l1={"sse4a", "avx512vp2intersect"} <= features,
         )

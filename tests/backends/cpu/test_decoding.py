@@ -42,3 +42,21 @@ def test_one_token_of_a_static_model(machine, monkeypatch):
     g = Onnx()
     y = grouped_attention(g, g.input(2, 6, 1, 32), g.input(2, 2, 53, 32), g.input(2, 2, 53, 32), False)
     assert g.check(y) == ["attention"]
+
+
+@pytest.mark.parametrize("has_guard", [False, True], ids=["softmax", "more than a softmax"])
+def test_one_token_with_masked_chunks_and_scores_far_apart(has_guard):
+    g = Onnx()
+    q, keys, values = g.input(4, 2, 3, 32), g.dynamic(4, 2, "total", 32), g.dynamic(4, 2, "total", 32)
+    scores = g.Add(g.MatMul(q, g.Transpose(keys, perm=[0, 1, 3, 2])), g.dynamic(4, 1, 1, "total"))
+    weights = g.Softmax(scores)
+    source = g.model(g.MatMul(g.Where(g.IsNaN(weights), 0.0, weights) if has_guard else weights, values))
+    feed = g.feed_for(total=150)
+    *_, mask = feed.values()
+    mask[0, ..., :70], mask[1, ..., 32:], mask[2] = -np.inf, np.finfo("float32").min, -np.inf
+    mask[3, ..., 100:] += 200
+    model = relayx.compile(source)
+    assert kernels(model) == ["attention"]
+    result = model(**feed)
+    np.testing.assert_array_equal(result[2], 0 if has_guard else np.nan)
+    assert_close(result[[0, 1, 3]], reference(source, feed)[0][[0, 1, 3]], 2e-5)

@@ -24,9 +24,9 @@ from relayx.backends.cpu.emitter import Emitter, Memory
 from relayx.backends.cpu.kernels import gemv
 from relayx.backends.cpu.kernels.block_panels import BlockPanels
 from relayx.backends.cpu.kernels.maps import Epilogue, emit_copy
+from relayx.backends.cpu.kernels.reductions import across_lanes
 from relayx.backends.cpu.kernels.tiles import Blocks, Tiling, pack, row_offsets
 from relayx.backends.toolkit import (
-    Accumulator,
     Kernel,
     Tensor,
     View,
@@ -91,23 +91,25 @@ class _Product:
         values = [e.let(e.memory(left.base).load(source + at, lanes)) for at in range(0, size, lanes)]
         terms, place = e.memory(self._terms.base), e.let(self._terms.at(row, group))
         if self._is_integer:
-            peak = _reduced(e, "max", [tir.abs(value) for value in values], lanes)
+            peak = across_lanes(e, "max", [tir.abs(value) for value in values], lanes)
             step, rounder = e.let(peak * (1 / 127)), splat(_ROUNDER, "float32", lanes)
             # Below this, 127 / peak would overflow. NaN and infinities reach the result through the step.
             inverse = e.let(broadcast(127 / tir.max(peak, splat(1e-36, "float32", 1)), lanes))
             bits = [e.let(tir.reinterpret(vector_type("int32", lanes), x * inverse + rounder)) for x in values]
             digits = [e.let(number.astype(vector_type("int8", lanes))) for number in bits]
-            total = _reduced(e, "sum", [digit.astype(vector_type("float32", lanes)) for digit in digits], lanes) * step
+            total = (
+                across_lanes(e, "sum", [digit.astype(vector_type("float32", lanes)) for digit in digits], lanes) * step
+            )
             terms.store(place + 1, step)
         else:
             digits = [x * e.memory(self._factors).load(i * lanes, lanes) for i, x in enumerate(values)]
-            total = _reduced(e, "sum", values, lanes)
+            total = across_lanes(e, "sum", values, lanes)
         terms.store(place, total * -(1.0 if self._panels.zeros else self._panels.zero))
         for i, digit in enumerate(digits):
             e.memory(self._digits.base).store(target + i * lanes, digit)
 
     def multiply_row(self, _item: Any, panels: Sequence[Any], results: Memory) -> None:
-        self._multiply(0, 1, panels, results, gemv.AHEAD // 4)
+        self._multiply(0, 1, panels, results, gemv.ahead(self._e.machine) // 4)
 
     def finish_row(self, _item: Any, panel: Any, results: Memory) -> None:
         self._finish(0, 1, panel, results)
@@ -151,11 +153,11 @@ class _Product:
             starts = [e.let(panels.lanes.at(panel, group) + at) for panel, at in columns]
             for start in starts[:: panels.width // lanes]:
                 for line in range(0, panels.lanes.static_shape[2] * panels.width, 16):
-                    e.memory(panels.lanes.base).prefetch(start + ahead + line)
+                    e.memory(panels.lanes.base).stream(start + ahead + line)
             block = e.let(div_mod(group, panels.block // panels.group)[0])
             places = [e.let(panels.scales.at(panel, block) + at) for panel, at in columns]
             for place in places[:: panels.width // lanes]:
-                e.memory(panels.scales.base).prefetch(place + ahead // panels.lanes.static_shape[2])
+                e.memory(panels.scales.base).stream(place + ahead // panels.lanes.static_shape[2])
             digits = [e.let(row + group * panels.group) for row in rows]
             for shift in (0, 4) if self._is_integer and panels.bits == 8 else (0,):
                 sums = self._integer_sums(digits, starts, shift) if self._is_integer else self._sums(digits, starts)
@@ -202,15 +204,3 @@ class _Product:
                 pairs = zip(sums[i], levels, strict=True)
                 sums[i] = [e.let(packed_dot.add_byte_products(e, total, level, digits)) for total, level in pairs]
         return [[packed_dot.byte_totals(e, x).astype(vector_type("float32", lanes)) for x in row] for row in sums]
-
-
-def _reduced(e: Emitter, kind: str, vectors: Sequence[Any], lanes: int) -> Any:
-    """Returns the "sum" or the "max" of all lanes of some vectors."""
-    combine = Accumulator(e, kind, "float32").combine
-    total = vectors[0]
-    for vector in vectors[1:]:
-        total = combine(total, vector)
-    while (lanes := lanes // 2) >= 1:
-        total = e.let(total)
-        total = combine(*(tir.Shuffle([total], [*range(at, at + lanes)]) for at in (0, lanes)))
-    return total

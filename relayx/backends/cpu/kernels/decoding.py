@@ -1,36 +1,44 @@
-"""Attention of one token over a cache, which is read once and where it lies.
+"""Attention of one token over a cache, which is read once and where it lies, as in flash decoding.
 
-    for chunk of keys, head:   scores = queries . keys, with their epilogue
-    for head, query:           weights = softmax(scores)
-    for chunk of keys, head:   sums[chunk] = weights @ values
-    for head, query:           add up the chunks' sums, then the epilogue
+    for chunk of keys, head:              # shared among threads
+      scores = queries . keys             # with their epilogue, while the chunk's values are prefetched
+      weights = exp(scores - their maximum)
+      sums[chunk] = weights @ values      # while the next task's keys are prefetched
+    for head, query:  add up the chunks' sums, rescaled to one maximum and divided by all weights; then the epilogue
 
-The queries of a head are those of all the heads that share its keys. The first three loops are shared among threads by
-chunks, so even one head keeps them all busy.
+The queries of a head are those of all the heads that share its keys. If the weights are more than a softmax, they need
+whole rows of scores, so each of the three steps is a loop of its own.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from contextlib import ExitStack
+import math
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial, reduce
 from typing import Any
 
-from relayx.backends.cpu.emitter import Emitter
+import numpy as np
+
+from relayx.backends.cpu.emitter import Emitter, Memory
 from relayx.backends.cpu.kernels.maps import Epilogue
-from relayx.backends.cpu.kernels.reductions import emit_rows
+from relayx.backends.cpu.kernels.reductions import across_lanes, emit_rows
 from relayx.backends.cpu.kernels.tiles import LINE, Tile, Tiling
 from relayx.backends.cpu.machine import Machine
 from relayx.backends.toolkit import (
+    Accumulator,
     Kernel,
+    Map,
     Matmul,
     Tensor,
     View,
+    broadcast,
     ceil_div,
     coalesce,
     div_mod,
     estimate,
     is_static,
-    multiply_add,
     offset_along,
     splat,
     static,
@@ -41,6 +49,7 @@ from relayx.backends.toolkit import (
 _CHUNK = 32
 #: With more queries than this, packing the keys pays.
 _MAX_QUERIES = 16
+_Exp = Callable[[Any], Any]
 
 
 def queries(machine: Machine, first: Matmul, second: Matmul) -> int | None:
@@ -60,92 +69,189 @@ def queries(machine: Machine, first: Matmul, second: Matmul) -> int | None:
 
 def emit(e: Emitter, scores: Kernel, weights: Kernel, result: Kernel, count: int) -> None:
     """Writes the three kernels of an attention, for `count` queries of each head."""
-    assert scores.anchor and result.anchor
-    (query, keys), (left, values) = scores.anchor.operands, result.anchor.operands
-    (heads, length, columns), lanes = values.shape, e.machine.lanes
-    chunks, work = ceil_div(length, _CHUNK), heads * length * (count * columns)
-    sums = Tensor(heads * chunks * count * columns, "float32", ()).view((heads, chunks, count, columns))
-    with ExitStack() as parts:
-        for tensor in sorted(scores.stored | weights.stored, key=lambda tensor: tensor.order):
-            parts.enter_context(e.kept_in(tensor, e.memory(Tensor(heads * count * length, tensor.dtype, ()))))
-        with e.loop(chunks * heads, work=work) as task:
-            chunk, head = map(e.let, div_mod(task, heads))
-            size = e.let(tir.min(to_index(length) - chunk * _CHUNK, _CHUNK))
-            with e.loop(div_mod(size + (lanes - 1), lanes)[0]) as vector:
-                key = e.let(chunk * _CHUNK + vector * lanes)
-                _prefetch(e, keys.transpose((0, 2, 1)).select(head), key + _CHUNK)
-                _prefetch(e, values.select(head), key)
-                _emit_scores(e, scores, query.select(head), keys.select(head), head * count, count, key)
-        with e.loop(heads * count, work=heads * length * (count * len(weights.members))) as row:
-            emit_rows(e, weights, row, 1)
-        with e.loop(chunks * heads, work=work) as task:
-            chunk, head = map(e.let, div_mod(task, heads))
-            for size in e.pieces(chunk, length, _CHUNK):
-                axes = coalesce([(count, length)]), coalesce([(size, 1)])
-                part = View(left.base, e.let(head * count * length + chunk * _CHUNK), axes)
-                chunk_values = View(values.base, values.at(head, chunk * _CHUNK), values.axes[1:])
-                _emit_sums(e, part, chunk_values, sums.select(head, chunk))
-    epilogue = Epilogue(e, result)
-    with e.loop(heads * count) as number:
-        head, row = map(e.let, div_mod(number, count))
-        for at, _ in e.spans(columns, lanes):
-            with e.local(lanes) as total:
-                total.store(0, splat(0, "float32", lanes))
-                with e.loop(chunks) as chunk:
-                    total.store(
-                        0, total.load(0, lanes) + e.memory(sums.base).load(sums.at(head, chunk, row) + at, lanes)
+    attention = _Attention(e, scores, result, count)
+    nodes = {node for member in weights.members for node in member.nodes}
+    if [node.op for node in nodes] == ["nn.softmax"] and all(member.nodes for member in weights.members):
+        [powers] = (member for member in weights.members if isinstance(member, Map) and member.is_costly)
+        attention.emit_one_pass(partial(powers.function, e))
+    else:
+        attention.emit_three_passes(weights)
+
+
+class _Attention:
+    """A task is one chunk of one head's keys."""
+
+    def __init__(self, e: Emitter, scores: Kernel, result: Kernel, count: int) -> None:
+        assert scores.anchor and result.anchor
+        self._e, self._scores, self._result, self._count = e, scores, result, count
+        (self._queries, self._keys), (self._weights, self._values) = scores.anchor.operands, result.anchor.operands
+        self._heads, self._length, columns = self._values.shape
+        self._columns, self._chunks = static(columns), ceil_div(self._length, _CHUNK)
+        shape = self._heads, self._chunks, count, columns
+        self._sums = Tensor(math.prod(shape), "float32", ()).view(shape)
+
+    def emit_one_pass(self, exp: _Exp) -> None:
+        e, count, lanes, length = self._e, self._count, self._e.machine.lanes, self._length
+        [stored] = self._scores.stored
+        weights = Tensor(count * _CHUNK, "float32", ()).view((count, _CHUNK))
+        shape = self._heads, self._chunks, count, 2
+        statistics = Tensor(math.prod(shape), "float32", ()).view(shape)
+        with self._tasks() as (task, head, chunk, size), e.part(weights.base, 0, weights.size):
+            memory = e.memory(weights.base)
+            with e.when(size < _CHUNK), e.loop(count * _CHUNK // lanes) as vector:
+                memory.store(vector * lanes, splat(-math.inf, "float32", lanes))
+            for row, key, products in self._products(head, chunk, size):
+                origin = e.let((head * count + row) * length + (chunk - row) * _CHUNK)
+                with e.kept_in(stored, Memory(e, memory.buffer, origin)):
+                    self._emit_scores(head, row, key, products)
+            with e.loop(count) as row:
+                for i, value in enumerate(_exponentiated(e, exp, memory, e.let(row * _CHUNK))):
+                    e.memory(statistics.base).store(statistics.at(head, chunk, row, i), value)
+            self._emit_sums(weights, task, head, chunk, size)
+        self._emit_results(partial(_factors, e, exp, statistics))
+
+    def emit_three_passes(self, kernel: Kernel) -> None:
+        e, count, length = self._e, self._count, self._length
+        with ExitStack() as parts:
+            for tensor in sorted(self._scores.stored | kernel.stored, key=lambda tensor: tensor.order):
+                parts.enter_context(e.kept_in(tensor, e.memory(Tensor(self._heads * count * length, tensor.dtype, ()))))
+            with self._tasks() as (_, head, chunk, size):
+                for row, key, products in self._products(head, chunk, size):
+                    self._emit_scores(head, row, key, products)
+            with e.loop(self._heads * count, work=self._heads * length * (count * len(kernel.members))) as row:
+                emit_rows(e, kernel, row, 1)
+            with self._tasks() as (task, head, chunk, size):
+                axes = coalesce([(count, length)]), ((_CHUNK, 1),)
+                weights = View(self._weights.base, e.let(head * count * length + chunk * _CHUNK), axes)
+                self._emit_sums(weights, task, head, chunk, size)
+
+        def ones(_head: Any, _row: Any) -> Iterator[tuple[Any, Any]]:
+            with e.loop(self._chunks) as chunk:
+                yield chunk, splat(1, "float32", 1)
+
+        self._emit_results(ones)
+
+    @contextmanager
+    def _tasks(self) -> Iterator[tuple[Any, Any, Any, Any]]:
+        """Opens the loop over the tasks. Yields the number of one, its head, its chunk and the keys in that."""
+        e, work = self._e, self._heads * self._length * (self._count * self._columns)
+        with e.loop(self._chunks * self._heads, work=work) as task:
+            chunk, head = map(e.let, div_mod(task, self._heads))
+            yield task, head, chunk, e.let(tir.min(to_index(self._length - chunk * _CHUNK), _CHUNK))
+
+    def _products(self, head: Any, chunk: Any, size: Any) -> Iterator[tuple[Any, Any, Any]]:
+        """Loops over a chunk's vectors of keys, and over the queries.
+
+        Yields the query, the first key and their products. A lane past the last key has no meaning.
+        """
+        e, lanes, count, keys = self._e, self._e.machine.lanes, self._count, self._keys.transpose((0, 2, 1))
+        queries = [e.let(self._queries.at(head, row)) for row in range(count)]
+        with e.loop(div_mod(size + (lanes - 1), lanes)[0]) as vector, e.scratch(count * lanes * lanes) as terms:
+            first = e.let(chunk * _CHUNK + vector * lanes)
+            key, value = e.let(keys.at(head, first)), e.let(self._values.at(head, first))
+            with e.loop(tir.min(to_index(size - vector * lanes), lanes)) as i:
+                _prefetch(e, self._values, value + offset_along(self._values.axes[1], i))
+                start = e.let(key + offset_along(keys.axes[1], i))
+                parts = {at: e.let(e.memory(keys.base).load(start + at, lanes)) for at, _ in e.vectors(keys.shape[2])}
+                for row, query in enumerate(queries):
+                    products = (
+                        part * e.memory(self._queries.base).load(query + at, lanes) for at, part in parts.items()
                     )
-                epilogue(number, at, lanes, total.load(0, lanes))
+                    terms.store((row * lanes + i) * lanes, reduce(operator.add, products))
+            with e.loop(count) as row:
+                yield row, first, _lane_sums(e, [terms.load((row * lanes + i) * lanes, lanes) for i in range(lanes)])
 
-
-def _prefetch(e: Emitter, cache: View, first: Any) -> None:
-    """Prefetches as many entries of (entries, channels) as a vector has lanes."""
-    with e.loop(e.machine.lanes) as i:
-        for line in range(0, static(cache.shape[1]), LINE):
-            e.memory(cache.base).prefetch(cache.at(first + i) + line)
-
-
-def _emit_scores(e: Emitter, kernel: Kernel, queries: View, keys: View, top: Any, count: int, first: Any) -> None:
-    """Takes `count` queries and a vector of (depth, keys) through the epilogue, as the kernel's rows from `top` on."""
-    lanes, length, epilogue = e.machine.lanes, to_index(keys.shape[1]), Epilogue(e, kernel)
-    # A key past the end repeats the last.
-    origin = e.let(keys.offset)
-    starts = [
-        e.let(origin + offset_along(keys.axes[1], tir.min(to_index(first + i), length - 1))) for i in range(lanes)
-    ]
-    with e.loop(count) as row, e.local(lanes) as products:
-        products.store(0, _dot_products(e, queries.select(row), keys.base, starts))
+    def _emit_scores(self, head: Any, row: Any, first: Any, products: Any) -> None:
+        """Takes one query's products with a vector of keys through the epilogue."""
+        e, lanes, length = self._e, self._e.machine.lanes, to_index(self._length)
+        epilogue, row = Epilogue(e, self._scores), head * self._count + row
         with e.when(first + lanes <= length):
-            epilogue(top + row, first, lanes, products.load(0, lanes))
-        with e.when(first + lanes > length), e.loop(length - first) as i:
-            epilogue(top + row, first + i, 1, products.load(i))
+            epilogue(row, first, lanes, products)
+        with e.when(first + lanes > length), e.local(lanes) as rest:
+            rest.store(0, products)
+            with e.loop(length - first) as i:
+                epilogue(row, first + i, 1, rest.load(i))
+
+    def _emit_sums(self, weights: View, task: Any, head: Any, chunk: Any, size: Any) -> None:
+        """Stores the product of a task's (queries, keys) and its values."""
+        e, keys, values, columns = self._e, self._keys, self._values, self._columns
+        options = (tiling for tiling in Tiling.options(e.machine, self._count) if columns % tiling.width == 0)
+        tiling = min(options, key=lambda tiling: tiling.cycles(columns))
+        next_chunk, next_head = div_mod(task + 1, self._heads)
+        ahead = e.let(keys.at(next_head, 0, next_chunk * _CHUNK))
+        with e.loop(tiling.tiles) as number, e.loop(columns // tiling.width) as panel:
+            first, column = e.let(tiling.first_row(number)), panel * tiling.width
+            start = e.let(values.at(head, chunk * _CHUNK) + column)
+            for height in tiling.heights(e, number):
+                with Tile.open(e, height, tiling.vectors, "float32") as tile:
+                    tile.fill(lambda *_: splat(0, "float32", e.machine.lanes))
+                    with e.loop(size) as key:
+                        with e.when(tir.EQ(to_index(number + panel), to_index(0))):
+                            _prefetch(e, keys.transpose((0, 2, 1)), ahead + offset_along(keys.axes[2], key))
+                        left = View(weights.base, weights.offset + key, (weights.axes[0], ()))
+                        right = View(values.base, start + offset_along(values.axes[1], key), ((), values.axes[2]))
+                        tile.add_product(left, first, right, None)
+                    tile.spill(e.memory(self._sums.base), e.let(self._sums.at(head, chunk, first) + column), columns)
+
+    def _emit_results(self, factors: Callable[[Any, Any], Iterator[tuple[Any, Any]]]) -> None:
+        """Adds up the chunks. For a head and a query, `factors` loops over them, and yields each with its factor."""
+        e, sums, epilogue = self._e, self._sums, Epilogue(self._e, self._result)
+        with e.loop(self._heads * self._count, work=sums.size) as number, e.local(self._columns) as totals:
+            head, row = map(e.let, div_mod(number, self._count))
+            for at, lanes in e.vectors(self._columns):
+                totals.store(at, splat(0, "float32", lanes))
+            for chunk, factor in factors(head, row):
+                start = e.let(sums.at(head, chunk, row))
+                for at, lanes in e.vectors(self._columns):
+                    term = e.memory(sums.base).load(start + at, lanes) * broadcast(factor, lanes)
+                    totals.store(at, term + totals.load(at, lanes))
+            with e.loop(self._columns // e.machine.lanes) as vector:
+                at, lanes = vector * e.machine.lanes, e.machine.lanes
+                epilogue(number, at, lanes, totals.load(at, lanes))
 
 
-def _dot_products(e: Emitter, query: View, keys: Tensor, starts: Sequence[Any]) -> Any:
-    """Returns a vector with the products of a query and the keys at these offsets."""
+def _exponentiated(e: Emitter, exp: _Exp, scores: Memory, start: Any) -> tuple[Any, Any]:
+    """Turns one row of a chunk's scores into weights, in place. Returns their maximum, and the weights' sum."""
     lanes = e.machine.lanes
-    origin, sums = e.let(query.offset), [splat(0, "float32", lanes)] * lanes
-    for at in range(0, static(query.size), lanes):
-        part = e.let(e.memory(query.base).load(origin + at, lanes))
-        for i, start in enumerate(starts):
-            sums[i] = e.let(multiply_add(e, part, e.memory(keys).load(start + at, lanes), sums[i]))
+    places = range(0, _CHUNK, lanes)
+    values = [e.let(scores.load(start + at, lanes)) for at in places]
+    # A chunk that is all masked gets weights of 0, not NaN.
+    peak = across_lanes(e, "max", [*values, splat(float(np.finfo("float32").min), "float32", lanes)], lanes)
+    powers = [e.let(exp(e.let(value - broadcast(peak, lanes)))) for value in values]
+    for at, power in zip(places, powers, strict=True):
+        scores.store(start + at, power)
+    return peak, across_lanes(e, "sum", powers, lanes)
+
+
+def _factors(e: Emitter, exp: _Exp, table: View, head: Any, row: Any) -> Iterator[tuple[Any, Any]]:
+    """Yields each chunk with the factor of its sums. `table` is (head, chunk, query, maximum and total)."""
+    statistics, chunks = table.transpose((0, 2, 1, 3)).select(head, row), table.shape[1]
+    memory, greatest = e.memory(statistics.base), Accumulator(e, "max", "float32")
+    with e.local(1) as peak, e.local(1) as total:
+        peak.store(0, greatest.start(1))
+        total.store(0, splat(0, "float32", 1))
+        with e.loop(chunks) as chunk:
+            peak.store(0, greatest.combine(peak.load(0), memory.load(statistics.at(chunk))))
+        with e.loop(chunks) as chunk:
+            place = e.let(statistics.at(chunk))
+            memory.store(place, factor := e.let(exp(e.let(memory.load(place) - peak.load(0)))))
+            total.store(0, factor * memory.load(place + 1) + total.load(0))
+        with e.loop(chunks) as chunk:
+            yield chunk, e.let(memory.load(statistics.at(chunk)) / total.load(0))
+
+
+def _prefetch(e: Emitter, cache: View, start: Any) -> None:
+    """Prefetches the entry at this offset of (head, entry, channel)."""
+    for line in range(0, static(cache.shape[2]), LINE):
+        e.memory(cache.base).stream(start + line)
+
+
+def _lane_sums(e: Emitter, sums: list[Any]) -> Any:
+    """Returns one vector with the sum of each vector's lanes."""
+    lanes = len(sums)
     # Each round adds neighbouring lanes, and so halves the number of vectors.
     while len(sums) > 1:
         pairs = [sums[i : i + 2] for i in range(0, len(sums), 2)]
         halves = [*range(0, 2 * lanes, 2)], [*range(1, 2 * lanes, 2)]
         sums = [e.let(tir.Shuffle(pair, halves[0]) + tir.Shuffle(pair, halves[1])) for pair in pairs]
     return sums[0]
-
-
-def _emit_sums(e: Emitter, weights: View, values: View, sums: View) -> None:
-    """Stores the product of (queries, keys) and (keys, columns)."""
-    rows, columns = sums.static_shape
-    options = (tiling for tiling in Tiling.options(e.machine, rows) if columns % tiling.width == 0)
-    tiling = min(options, key=lambda tiling: tiling.cycles(columns))
-    with e.loop(tiling.tiles) as number, e.loop(columns // tiling.width) as panel:
-        first, column = e.let(tiling.first_row(number)), panel * tiling.width
-        for height in tiling.heights(e, number):
-            with Tile.open(e, height, tiling.vectors, "float32") as tile:
-                tile.fill(lambda *_: splat(0, "float32", e.machine.lanes))
-                tile.add_product(weights, first, View(values.base, values.offset + column, values.axes), None)
-                tile.spill(e.memory(sums.base), e.let(sums.at(first) + column), columns)

@@ -119,7 +119,7 @@ class TiledGemm:
             with Tile.open(e, 1, len(panels) * self._tiling.vectors, self._dtype) as tile:
                 tile.fill(lambda _, at: biases[at // width](at % width))
                 starts = [e.let(packed.at(item, panel)) for panel in panels]
-                tile.add_streams(self._left.select(item), packed.base, starts, gemv.AHEAD)
+                tile.add_streams(self._left.select(item), packed.base, starts, gemv.ahead(e.machine))
                 tile.spill(sums, 0, tile.width)
 
         def finish(item: Any, panel: Any, sums: Memory) -> None:

@@ -4,7 +4,7 @@
       for depth: sums += broadcast(left) * a few panels that lie far apart
       the epilogue of each panel
 
-A core reads several streams of memory faster than one, so each task continues a few. The panels are those of the
+Most cores read several streams of memory faster than one, so each task continues a few. The panels are those of the
 product of many rows. If the number of rows is dynamic, the kernel has both, and chooses on each call.
 """
 
@@ -12,14 +12,18 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from relayx.backends.cpu.emitter import Emitter, Memory
+from relayx.backends.cpu.machine import Machine
 from relayx.backends.toolkit import Dim, ceil_div, div_mod, estimate, is_static, static, tir, to_index
 
-#: Bytes that each stream is prefetched ahead.
-AHEAD = 1024
 #: Vectors of sums: enough to hide the latency of a multiply-add.
 _SUMS = 8
 #: With this many tasks, a thread that has one more than another loses little.
 _MANY_TASKS = 32
+
+
+def ahead(machine: Machine) -> int:
+    """Returns how many bytes ahead each stream is prefetched."""
+    return 4096 if machine.has_deep_l1 else 1024
 
 
 def may_be_one(rows: Dim) -> bool:
@@ -52,7 +56,7 @@ def emit(
     `multiply(item, panels, sums)` stores the sums of some panels side by side. `finish(item, panel, sums)` runs the
     epilogue on one.
     """
-    streams = _streams(panels, max(_SUMS * e.machine.lanes // width, 1))
+    streams = 1 if e.machine.has_deep_l1 else _streams(panels, max(_SUMS * e.machine.lanes // width, 1))
     tasks = ceil_div(panels, streams)
     with e.loop(items * tasks, work=work) as number, e.local(streams * width, dtype) as sums:
         item, task = map(e.let, div_mod(number, tasks))

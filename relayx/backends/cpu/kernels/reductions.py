@@ -8,7 +8,7 @@ Across rows (global pooling, channels-last), each task sums a few vectors of col
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -28,6 +28,7 @@ from relayx.backends.toolkit import (
     estimate,
     is_static,
     offset_along,
+    tir,
     vector_type,
 )
 
@@ -38,6 +39,16 @@ _MAX_KEPT_COLUMNS = 1 << 14
 
 def _accumulate(accumulator: Accumulator, totals: Memory, at: Any, value: Any, lanes: int) -> None:
     totals.store(at, accumulator.combine(totals.load(at, lanes), value.astype(vector_type(accumulator.dtype, lanes))))
+
+
+def across_lanes(e: Emitter, kind: str, vectors: Sequence[Any], lanes: int) -> Any:
+    """Returns the "sum" or the "max" of all lanes of some float32 vectors."""
+    combine = Accumulator(e, kind, "float32").combine
+    total = functools.reduce(combine, vectors)
+    while (lanes := lanes // 2) >= 1:
+        total = e.let(total)
+        total = combine(*(tir.Shuffle([total], [*range(at, at + lanes)]) for at in (0, lanes)))
+    return total
 
 
 def emit_across(e: Emitter, kernel: Kernel, tensor: Reduce) -> None:

@@ -260,7 +260,7 @@ class Tile:
             starts = [e.let(panel + first * width) for panel in panels]
             for start in starts:
                 for offset in range(0, count * width, line):
-                    e.memory(weights).prefetch(start + (ahead * line // _LINE_BYTES + offset))
+                    e.memory(weights).stream(start + (ahead * line // _LINE_BYTES + offset))
             for k in range(count):
                 self._add(0, left.base, row + at(k), self._vectors(weights, [start + k * width for start in starts]))
 
