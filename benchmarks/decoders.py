@@ -16,7 +16,20 @@ _PROMPT = _NEW = 64
 #: The lengths of the cache at which a token is timed, and after which memory is measured.
 _LENGTHS, _LONG = (128, 1024), 2000
 #: For each kind of weights, the precision to ask of ONNX Runtime GenAI's builder, and llama.cpp's name.
-_KINDS = {"float32": ("fp32", "F32"), "bfloat16": ("fp32", "BF16"), "4 bits": ("int4", "Q4_0")}
+_KINDS = {
+    "float32": ("fp32", "F32"),
+    "bfloat16": ("fp32", "BF16"),
+    "4 bits": ("int4", "Q4_0"),
+    "4 bits, 1B": ("int4", None),
+}
+#: In 4 bits, much of SmolLM2 fits in L3. So the last kind has the layers of Llama 3.2 1B, with random weights.
+_LARGE = {
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+}
 _COMPILE = """
 import relayx, sys, time
 start = time.perf_counter()
@@ -33,6 +46,7 @@ def export(kind: str, folder: Path) -> None:
 
     source = snapshot_download(_REPOSITORY, allow_patterns=["*.json", "*.safetensors", "*.txt"])
     with tempfile.TemporaryDirectory() as cache:
+        source = _enlarged(source, Path(cache, "large")) if kind.endswith("1B") else source
         options = ["-i", source, "-o", folder, "-p", _KINDS[kind][0], "-e", "cpu", "-c", cache]
         command = [sys.executable, "-m", "onnxruntime_genai.models.builder", *options]
         subprocess.run([*command, "--extra_options", "hf_token=false"], check=True, capture_output=True)
@@ -53,6 +67,16 @@ def export(kind: str, folder: Path) -> None:
     np.savez(folder / "feed.npz", prompt=np.random.default_rng(0).integers(100, 40_000, _PROMPT))
 
 
+def _enlarged(source: str, folder: Path) -> str:
+    import transformers
+
+    config = transformers.AutoConfig.from_pretrained(source, **_LARGE)
+    transformers.set_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(source).save_pretrained(folder)
+    return str(folder)
+
+
 def built(python: str, folder: Path) -> tuple[str, float, int]:
     """Compiles the model unless it has been saved. Returns its file, the seconds taken, and its weights' bytes."""
     saved = folder / f"{generation_of(python)}.rx"
@@ -68,7 +92,7 @@ def measure(kind: str, folder: Path, pythons: list[str], gguf: Path | None, roun
     builds = [built(python, folder) for python in pythons]
     ours = [text("relayx", python, file=build[0]) for python, build in zip(pythons, builds, strict=True)]
     peers = [text(name) for name in ("onnxruntime", "openvino", "genai")]
-    peers += [text("llama_cpp", file=str(gguf / f"{_KINDS[kind][1]}.gguf"))] if gguf else []
+    peers += [text("llama_cpp", file=str(gguf / f"{_KINDS[kind][1]}.gguf"))] if gguf and _KINDS[kind][1] else []
     results = race([*ours, *peers], rounds, calls=0)
     print(f"\n{kind}: a prompt of {_PROMPT} tokens, and {_NEW} more")
     for result in results:

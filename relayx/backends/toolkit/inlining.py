@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from relayx.backends.toolkit.extents import static_all
 from relayx.backends.toolkit.fusion import MAX_MEMBERS, fuse
-from relayx.backends.toolkit.tensors import Map, topological_order
+from relayx.backends.toolkit.tensors import Contraction, Map, topological_order
 from relayx.backends.toolkit.views import Tensor, View, coalesce
 from relayx.graph.dim import is_static
 
@@ -37,16 +37,30 @@ def inline_masks(results: Sequence[Tensor]) -> None:
     """
     #: For each map that only expands smaller tensors, the number of maps that it takes.
     costs: dict[Tensor, int] = {}
+    masks: set[Tensor] = set()
     for tensor in topological_order(results):
         if not isinstance(tensor, Map):
             continue
         cost = 1 + sum(costs.get(view.base, 0) for view in tensor.operands)
         expands = all(view.base in costs or _degree(view.base) < _degree(tensor) for view in tensor.operands)
+        copier = _Copier(masks, _MAX_MASK_OPS * len(tensor.operands))
+        tensor.operands = tuple(view if view.is_whole else copier.inlined(view) for view in tensor.operands)
         if expands and _degree(tensor) > 1 and cost <= _MAX_MASK_OPS and not tensor.is_costly:
             costs[tensor] = cost
-        elif any(view.base in costs for view in tensor.operands):
-            copier = _Copier(set(costs), _MAX_MASK_OPS * len(tensor.operands))
-            tensor.operands = tuple(view if view.is_whole else copier.inlined(view) for view in tensor.operands)
+            masks.add(tensor)
+    _hoist(topological_order(results), masks)
+
+
+def _hoist(tensors: Sequence[Tensor], wanted: set[Tensor]) -> None:
+    """Moves the masks that need no product before all products, so that the one which they mask can absorb them."""
+    late: set[Tensor] = set()
+    for tensor in tensors:
+        if isinstance(tensor, Contraction) or any(view.base in late for view in tensor.operands):
+            late.add(tensor)
+    for tensor in reversed(tensors):
+        if tensor in wanted and tensor not in late:
+            tensor.order = -1, tensor.order[1]
+            wanted |= {view.base for view in tensor.operands}
 
 
 def _degree(tensor: Tensor) -> int:

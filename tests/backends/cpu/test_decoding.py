@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import relayx
+from relayx.backends.cpu.kernels import decoding
 from tests.support.instructions import pretend
 from tests.support.ir import assert_close
 from tests.support.oracle import MACHINES, Onnx, kernels, reference
@@ -44,19 +45,34 @@ def test_one_token_of_a_static_model(machine, monkeypatch):
     assert g.check(y) == ["attention"]
 
 
-@pytest.mark.parametrize("has_guard", [False, True], ids=["softmax", "more than a softmax"])
-def test_one_token_with_masked_chunks_and_scores_far_apart(has_guard):
+@pytest.mark.parametrize(("for_nan", "passes"), [(None, 1), (0.0, 1), (0.5, 3)])
+def test_one_token_with_masked_chunks_and_scores_far_apart(for_nan, passes, monkeypatch):
+    monkeypatch.delattr(decoding._Attention, "emit_three_passes" if passes == 1 else "emit_one_pass")
     g = Onnx()
     q, keys, values = g.input(4, 2, 3, 32), g.dynamic(4, 2, "total", 32), g.dynamic(4, 2, "total", 32)
     scores = g.Add(g.MatMul(q, g.Transpose(keys, perm=[0, 1, 3, 2])), g.dynamic(4, 1, 1, "total"))
     weights = g.Softmax(scores)
-    source = g.model(g.MatMul(g.Where(g.IsNaN(weights), 0.0, weights) if has_guard else weights, values))
+    source = g.model(g.MatMul(weights if for_nan is None else g.Where(g.IsNaN(weights), for_nan, weights), values))
     feed = g.feed_for(total=150)
     *_, mask = feed.values()
     mask[0, ..., :70], mask[1, ..., 32:], mask[2] = -np.inf, np.finfo("float32").min, -np.inf
     mask[3, ..., 100:] += 200
     model = relayx.compile(source)
     assert kernels(model) == ["attention"]
-    result = model(**feed)
-    np.testing.assert_array_equal(result[2], 0 if has_guard else np.nan)
-    assert_close(result[[0, 1, 3]], reference(source, feed)[0][[0, 1, 3]], 2e-5)
+    result, [expected] = model(**feed), reference(source, feed)
+    assert_close(result[[0, 1, 3]], expected[[0, 1, 3]], 2e-5)
+    unseen = np.full((3, 150), np.nan if for_nan is None else for_nan) @ [*feed.values()][2][2]
+    np.testing.assert_allclose(result[2], unseen, atol=1e-4)
+
+
+def test_a_mask_is_not_stored_when_its_empty_rows_are_looked_for():
+    g = Onnx()
+    q, keys, values = (g.dynamic("batch", 2, length, 16) for length in ("new", "total", "total"))
+    scores = g.MatMul(q, g.Transpose(keys, perm=[0, 1, 3, 2]))
+    is_seen = g.LessOrEqual(g.dynamic("total"), g.dynamic("new", 1))
+    mask = g.Where(is_seen, g.dynamic("batch", 1, 1, "total"), -np.inf)
+    is_empty = g.Less(g.ReduceMax(mask, np.array([-1])), -1e30)
+    source = g.model(g.MatMul(g.Softmax(g.Add(scores, g.Where(is_empty, 0.0, mask))), values))
+    model, feed = relayx.compile(source), g.feed_for(batch=2, new=1000, total=1000)
+    assert_close(model(**feed), reference(source, feed), 2e-5)
+    assert model._runner._workspaces[-1][0] < 1000 * 1000

@@ -16,20 +16,17 @@ import math
 import operator
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial, reduce
+from functools import reduce
 from typing import Any
 
-import numpy as np
-
 from relayx.backends.cpu.emitter import Emitter, Memory
+from relayx.backends.cpu.kernels.chunked_softmax import Softmax
 from relayx.backends.cpu.kernels.maps import Epilogue
-from relayx.backends.cpu.kernels.reductions import across_lanes, emit_rows
+from relayx.backends.cpu.kernels.reductions import emit_rows
 from relayx.backends.cpu.kernels.tiles import LINE, Tile, Tiling
 from relayx.backends.cpu.machine import Machine
 from relayx.backends.toolkit import (
-    Accumulator,
     Kernel,
-    Map,
     Matmul,
     Tensor,
     View,
@@ -49,7 +46,6 @@ from relayx.backends.toolkit import (
 _CHUNK = 32
 #: With more queries than this, packing the keys pays.
 _MAX_QUERIES = 16
-_Exp = Callable[[Any], Any]
 
 
 def queries(machine: Machine, first: Matmul, second: Matmul) -> int | None:
@@ -70,10 +66,8 @@ def queries(machine: Machine, first: Matmul, second: Matmul) -> int | None:
 def emit(e: Emitter, scores: Kernel, weights: Kernel, result: Kernel, count: int) -> None:
     """Writes the three kernels of an attention, for `count` queries of each head."""
     attention = _Attention(e, scores, result, count)
-    nodes = {node for member in weights.members for node in member.nodes}
-    if [node.op for node in nodes] == ["nn.softmax"] and all(member.nodes for member in weights.members):
-        [powers] = (member for member in weights.members if isinstance(member, Map) and member.is_costly)
-        attention.emit_one_pass(partial(powers.function, e))
+    if softmax := Softmax.of(weights):
+        attention.emit_one_pass(softmax)
     else:
         attention.emit_three_passes(weights)
 
@@ -90,7 +84,7 @@ class _Attention:
         shape = self._heads, self._chunks, count, columns
         self._sums = Tensor(math.prod(shape), "float32", ()).view(shape)
 
-    def emit_one_pass(self, exp: _Exp) -> None:
+    def emit_one_pass(self, softmax: Softmax) -> None:
         e, count, lanes, length = self._e, self._count, self._e.machine.lanes, self._length
         [stored] = self._scores.stored
         weights = Tensor(count * _CHUNK, "float32", ()).view((count, _CHUNK))
@@ -105,10 +99,10 @@ class _Attention:
                 with e.kept_in(stored, Memory(e, memory.buffer, origin)):
                     self._emit_scores(head, row, key, products)
             with e.loop(count) as row:
-                for i, value in enumerate(_exponentiated(e, exp, memory, e.let(row * _CHUNK))):
+                for i, value in enumerate(softmax.emit_chunk(e, memory, e.let(row * _CHUNK), _CHUNK)):
                     e.memory(statistics.base).store(statistics.at(head, chunk, row, i), value)
             self._emit_sums(weights, task, head, chunk, size)
-        self._emit_results(partial(_factors, e, exp, statistics))
+        self._emit_results(lambda *query: softmax.factors(e, statistics.transpose((0, 2, 1, 3)).select(*query)))
 
     def emit_three_passes(self, kernel: Kernel) -> None:
         e, count, length = self._e, self._count, self._length
@@ -208,36 +202,6 @@ class _Attention:
             with e.loop(self._columns // e.machine.lanes) as vector:
                 at, lanes = vector * e.machine.lanes, e.machine.lanes
                 epilogue(number, at, lanes, totals.load(at, lanes))
-
-
-def _exponentiated(e: Emitter, exp: _Exp, scores: Memory, start: Any) -> tuple[Any, Any]:
-    """Turns one row of a chunk's scores into weights, in place. Returns their maximum, and the weights' sum."""
-    lanes = e.machine.lanes
-    places = range(0, _CHUNK, lanes)
-    values = [e.let(scores.load(start + at, lanes)) for at in places]
-    # A chunk that is all masked gets weights of 0, not NaN.
-    peak = across_lanes(e, "max", [*values, splat(float(np.finfo("float32").min), "float32", lanes)], lanes)
-    powers = [e.let(exp(e.let(value - broadcast(peak, lanes)))) for value in values]
-    for at, power in zip(places, powers, strict=True):
-        scores.store(start + at, power)
-    return peak, across_lanes(e, "sum", powers, lanes)
-
-
-def _factors(e: Emitter, exp: _Exp, table: View, head: Any, row: Any) -> Iterator[tuple[Any, Any]]:
-    """Yields each chunk with the factor of its sums. `table` is (head, chunk, query, maximum and total)."""
-    statistics, chunks = table.transpose((0, 2, 1, 3)).select(head, row), table.shape[1]
-    memory, greatest = e.memory(statistics.base), Accumulator(e, "max", "float32")
-    with e.local(1) as peak, e.local(1) as total:
-        peak.store(0, greatest.start(1))
-        total.store(0, splat(0, "float32", 1))
-        with e.loop(chunks) as chunk:
-            peak.store(0, greatest.combine(peak.load(0), memory.load(statistics.at(chunk))))
-        with e.loop(chunks) as chunk:
-            place = e.let(statistics.at(chunk))
-            memory.store(place, factor := e.let(exp(e.let(memory.load(place) - peak.load(0)))))
-            total.store(0, factor * memory.load(place + 1) + total.load(0))
-        with e.loop(chunks) as chunk:
-            yield chunk, e.let(memory.load(statistics.at(chunk)) / total.load(0))
 
 
 def _prefetch(e: Emitter, cache: View, start: Any) -> None:
