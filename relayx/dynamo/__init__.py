@@ -4,6 +4,7 @@
 
 Nothing is compiled until a graph is called. `cache` then picks a build for that call's shapes and weights, or
 leaves the call to eager PyTorch. A graph with unsupported ops goes through `splitting`, and each piece gets a cache.
+`decoding` recognises the graphs that may be called only once in a text, which are not worth a build.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -12,6 +13,7 @@ from typing import Any
 from torch import fx
 
 from relayx.backends import registry
+from relayx.dynamo import decoding
 from relayx.dynamo.cache import Cache
 from relayx.dynamo.fallbacks import FallbackWarnings
 from relayx.dynamo.graphs import Graph
@@ -38,4 +40,5 @@ def backend(
     # A mistake in these is the caller's, and must not pass for a graph that cannot be compiled.
     targets.check_precision(options.get("precision", "float32"), targets.resolve(options.get("target")))
     registry.resolve(options.get("backends") or [])
-    return Cache(Graph(module, examples), options, FallbackWarnings.current(), may_split=True).run
+    graph = Graph(module, examples, fills_cache=decoding.fills_cache())
+    return Cache(graph, options, FallbackWarnings.current(), decoding.Turns.current(), may_split=True).run

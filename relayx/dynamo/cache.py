@@ -17,10 +17,12 @@ from torch import fx
 from torch.autograd import forward_ad
 
 from relayx.dynamo.builds import Build
+from relayx.dynamo.decoding import Turns
 from relayx.dynamo.digests import can_watch, digests
 from relayx.dynamo.extents import Extents
 from relayx.dynamo.fallbacks import FallbackWarnings, KeepsChanging, NeedsGradients
 from relayx.dynamo.graphs import Graph
+from relayx.dynamo.layouts import without_gaps
 from relayx.dynamo.probing import probe
 from relayx.dynamo.splitting import split
 from relayx.errors import Error, summary
@@ -52,9 +54,9 @@ class _Entry:
 
 class Cache:
     def __init__(
-        self, graph: Graph, options: Mapping[str, Any], warnings: FallbackWarnings, *, may_split: bool
+        self, graph: Graph, options: Mapping[str, Any], warnings: FallbackWarnings, turns: Turns, *, may_split: bool
     ) -> None:
-        self._graph, self._options, self._warnings = graph, options, warnings
+        self._graph, self._options, self._warnings, self._turns = graph, options, warnings, turns
         self._may_split = may_split
         #: The graph in pieces, once it has been refused as a whole.
         self._pieces: Callable[..., Any] | None = None
@@ -66,12 +68,17 @@ class Cache:
         self._weight_changes = 0
         self._is_probed = self._is_refused = False
         self._may_leave_open = bool(graph.symbolic)
-        # dynamo may trace anew when a decoder's cache has grown, and then never call this graph again.
-        self._skips_call = graph.appends
+        #: The calls that are still to run eagerly, unless two come in a row.
+        self._eager_calls = _FIRST_WAIT_CALLS - 1 if graph.has_cache else 0
         self._inputs = [position for position in graph.tensors if position not in graph.weights]
         self._weights = graph.weights
 
     def run(self, *given: Any) -> Any:
+        if self._turns.repeats(self):
+            self._eager_calls = 0
+        if self._eager_calls > 0:
+            self._eager_calls -= 1
+            return without_gaps(self._graph.module.forward(*given), self._graph.arguments(given))
         try:
             if (results := self._compiled(given)) is not None:
                 return results
@@ -88,16 +95,14 @@ class Cache:
         return results
 
     def _piece(self, module: fx.GraphModule, examples: Sequence[Any]) -> Callable[..., Any]:
-        return Cache(Graph(module, examples), self._options, self._warnings, may_split=False).run
+        graph = Graph(module, examples, fills_cache=False)
+        return Cache(graph, self._options, self._warnings, Turns(), may_split=False).run
 
     def _compiled(self, given: Sequence[Any]) -> list[Any] | None:
         if self._is_refused:
             return None
         if forward_ad._current_level >= 0:
             raise NeedsGradients
-        if self._skips_call:
-            self._skips_call = False
-            return None
         arguments = self._graph.arguments(given)
         with self._lock:
             try:

@@ -39,9 +39,9 @@ class Extents:
             if axis is not None and position in inputs and size >= _MIN_SIZE and arguments[position].shape not in fixed:
                 groups.setdefault(size, []).append((position, axis))
         for position in (i for i, axis in graph.symbolic if axis is None and arguments[i] not in range(_MIN_SIZE)):
-            if position in graph.sizes and arguments[position] in groups:
-                groups[arguments[position]].append((position, None))
-            elif graph.appends and _MIN_SIZE <= arguments[position] <= _MAX_INTEGER:
+            if position in graph.sizes:  # It is open if its axis is.
+                groups.get(arguments[position], []).append((position, None))
+            elif graph.has_cache and _MIN_SIZE <= arguments[position] <= _MAX_INTEGER:
                 groups.setdefault(arguments[position], []).append((position, None))
             else:
                 return cls()

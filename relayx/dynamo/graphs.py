@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from relayx.dynamo import decoding
 from relayx.errors import Error
 
 _READS_MEMORY = {"as_strided", "as_strided_", "as_strided_copy", "as_strided_scatter", "stride", "storage_offset"}
@@ -27,7 +28,7 @@ class _Boxed:
 class Graph:
     """A graph whose arguments are dynamo's, followed by the tensors that the graph holds itself."""
 
-    def __init__(self, module: fx.GraphModule, examples: Sequence[Any]) -> None:
+    def __init__(self, module: fx.GraphModule, examples: Sequence[Any], *, fills_cache: bool) -> None:
         self.module = module
         graph = copy.deepcopy(module.graph)
         given = graph.find_nodes(op="placeholder")
@@ -54,7 +55,9 @@ class Graph:
         #: The integers that are the sizes of those axes.
         self.sizes = {i for i, x in integers.items() if x.node.expr in {n.node.expr for n in axes.values()}}
         #: Whether it returns an input with more appended, as a decoder does its cache.
-        self.appends = any(_is_appended_to(node) for i, node in enumerate(given) if i not in self.weights)
+        self.appends = any(decoding.is_appended_to(node) for i, node in enumerate(given) if i not in self.weights)
+        #: Whether it may leave a cache in a state for which dynamo traces another graph.
+        self.has_cache = fills_cache or self.appends
 
     def arguments(self, given: Sequence[Any]) -> list[Any]:
         arguments = [*given, *self.held]
@@ -100,12 +103,6 @@ def _is_attribute(node: fx.Node) -> bool:
 
 def _varies(size: Any) -> bool:
     return isinstance(size, torch.SymInt) and not size.node.expr.is_number
-
-
-def _is_appended_to(node: fx.Node) -> bool:
-    joined = [user for user in node.users if user.target is torch.cat and user.all_input_nodes[0] is node]
-    windows = [part for item in joined for part in item.users if part.target is operator.getitem]
-    return any(user.op == "output" for item in (*joined, *windows) for user in item.users)
 
 
 def _starts_autocast(node: fx.Node) -> bool:

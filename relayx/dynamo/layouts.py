@@ -6,6 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import torch
 
@@ -63,6 +64,19 @@ def addresses(tensor: torch.Tensor) -> range:
     if size and tensor.storage_offset() * tensor.element_size() + size > tensor.untyped_storage().nbytes():
         raise Error("a tensor's storage has been freed")
     return range(start := tensor.const_data_ptr(), start + size)  # type: ignore[attr-defined]
+
+
+def without_gaps(results: Sequence[Any], arguments: Sequence[Any]) -> list[Any]:
+    """Returns eager's results with each lone slice laid out as a build's is, lest dynamo trace once for each layout."""
+    tensors = [x for x in (*results, *arguments) if isinstance(x, torch.Tensor)]
+
+    def is_lone_slice(x: Any) -> bool:
+        if type(x) is not torch.Tensor or x.layout != torch.strided or x.is_nested:
+            return False
+        is_part = x.storage_offset() > 0 or not Layout.of(x).is_dense
+        return is_part and sum(torch._C._is_alias_of(x, other) for other in tensors) == 1
+
+    return [x.clone() if is_lone_slice(x) else x for x in results]
 
 
 def _span(shape: Sequence[int], strides: Sequence[int]) -> int:

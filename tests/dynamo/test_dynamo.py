@@ -1,6 +1,7 @@
 """`torch.compile(backend="relayx")` against eager PyTorch. Any warning that a test does not expect fails it."""
 
 import copy
+import functools
 import gc
 import weakref
 
@@ -223,13 +224,36 @@ def test_a_cache_of_keys_and_values_is_read_and_updated(spy):
     assert spy.counts == (1, 2)
 
 
-def test_generate_builds_once_for_all_prompts_and_once_for_all_later_tokens(spy):
-    net = tiny_decoder("llama", num_hidden_layers=1)
-    prompts = [torch.arange(3, 3 + length)[None] for length in (3, 7, 5)]
-    expected = [net.generate(ids, max_new_tokens=10, do_sample=False) for ids in prompts]
-    net.forward = compiled(net.forward, dynamic=True)
-    torch.testing.assert_close([net.generate(ids, max_new_tokens=10, do_sample=False) for ids in prompts], expected)
-    assert spy.counts == (2, 29) and spy.backends == [["cpu"]] * 2
+@pytest.mark.parametrize(
+    ("settings", "dynamic", "cache", "calls"),
+    [({"sliding_window": 3}, None, None, 26), ({}, True, "static", 27)],
+)
+def test_generate_builds_once_for_all_lengths(spy, settings, dynamic, cache, calls):
+    net = tiny_decoder("mistral" if settings else "llama", num_hidden_layers=1, **settings)
+    generate = functools.partial(net.generate, max_new_tokens=10, do_sample=False, cache_implementation=cache)
+    prompts = [torch.arange(3, 3 + length)[None] for length in (4, 7, 5)]
+    expected = [*map(generate, prompts)]
+    net.forward = compiled(net.forward, dynamic=dynamic)
+    torch.testing.assert_close([*map(generate, prompts)], expected)
+    assert spy.counts == (1, calls) and set(spy.backends[0]) == {"cpu"}
+
+
+@pytest.mark.parametrize(("steps", "builds"), [(0, [0, 1, 1, 1]), (2, [1, 1, 2, 2])])
+def test_a_prompt_gets_a_build_if_it_comes_twice_in_a_row_or_often(spy, monkeypatch, steps, builds):
+    class Memory:
+        keys = None
+
+    def model(x, memory):
+        memory.keys = torch.cat([torch.empty(0) if memory.keys is None else memory.keys, x * 2])
+        return memory.keys.sum()
+
+    monkeypatch.setattr(cache, "_FIRST_WAIT_CALLS", 3)
+    fast = compiled(model, dynamic=True)
+    for length, count in enumerate(builds, 2):
+        ours, theirs = Memory(), Memory()
+        for x in random(length), *[random(1)] * steps:
+            torch.testing.assert_close(fast(x, ours), model(x, theirs))
+        assert len(spy.models) == count
 
 
 def test_sizes_that_were_equal_may_part(spy):
