@@ -5,7 +5,7 @@ import pytest
 
 import relayx
 from relayx.backends.cpu.emitter import Emitter
-from relayx.backends.cpu.kernels import gemm, tiles, winograd
+from relayx.backends.cpu.kernels import gemm, tiles, winograd, winograd_3d
 from relayx.backends.toolkit.views import Tensor, View
 from relayx.compat.tvm_api import Structural
 from relayx.graph.dim import Symbolic, to_index
@@ -83,6 +83,13 @@ def test_blocks_of_deep_products_and_of_large_images_at_any_batch(machine, calls
     g.check(y, sizes=[{"n": 1, "m": m} for m in (1, 3)])
     assert sliced
     assert owned
+
+
+def test_winograd_across_any_number_of_planes(calls_of):
+    g, calls = Onnx(), calls_of(winograd_3d, "emit", l2=1 << 20)
+    y = g.Conv(g.dynamic("n", 64, "d", "h", 13), g.random(72, 64, 3, 3, 3), pads=[1] * 6)
+    g.check(y, sizes=[{"n": n, "d": d, "h": h} for n, d, h in [(1, 1, 1), (2, 7, 10), (1, 4, 21)]], tolerance=1e-5)
+    assert calls
 
 
 @pytest.mark.parametrize(("taps", "stride", "pad", "planes"), [(3, 1, 1, 0), (3, 1, 2, 2), (1, 2, 0, 0)])

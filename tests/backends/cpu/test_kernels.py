@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import relayx
-from relayx.backends.cpu.kernels import decoding, dots, gemm, maps, winograd, winograd_small
+from relayx.backends.cpu.kernels import decoding, dots, gemm, maps, winograd, winograd_3d, winograd_small
 from relayx.backends.cpu.machine import Machine
 from relayx.backends.toolkit import CpuBuilder
 from relayx.backends.toolkit.extents import Span
@@ -95,11 +95,22 @@ def test_winograd_on_large_images_keeps_each_block_to_one_thread(g, calls_of):
     blocks = calls_of(winograd.Image, "transformed_rows", l2=2 << 20)
     inputs, channels, (height, width) = g.integers(33, 48), g.integers(33, 80), g.integers(105, 120, 2)
     image = g.Conv(g.input(2, inputs, height, width), g.random(channels, inputs, 3, 3), pads=g.integers(0, 2, 4))
-    attrs = {"pads": g.integers(0, 2, 6), "strides": [g.integers(1, 2), 1, 1]}
+    attrs = {"pads": g.integers(0, 2, 6), "strides": [2, 1, 1]}
     video = g.input(2, inputs, 7, height // 2, width // 2)
     video = g.Conv(video, g.random(channels, inputs, 3, 3, 3), g.random(channels), **attrs)
     g.check(g.Relu(image), video)
     assert len(blocks) == 2
+
+
+def test_winograd_across_planes(machine, calls_of):
+    g, calls = Onnx([0, machine]), calls_of(winograd_3d, "emit", l2=1 << 20)
+    outputs = []
+    for batch, planes in ((1, g.integers(11, 12)), (g.integers(2, 3), 2)):
+        inputs, channels, pads = g.integers(49, 64), g.integers(58, 64), g.integers(0, 1, 6)
+        x = g.input(batch, inputs, planes + 2 - pads[0] - pads[3], *g.integers(37, 43, 2))
+        outputs.append(g.LeakyRelu(g.Conv(x, g.random(channels, inputs, 3, 3, 3), g.random(channels), pads=pads)))
+    g.check(*outputs, tolerance=1e-5)
+    assert sorted(plan.planes for *_, plan in calls) == [2, 4]
 
 
 def test_winograd_for_wider_windows_and_for_stems(machine):

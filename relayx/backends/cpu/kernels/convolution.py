@@ -15,6 +15,8 @@ from relayx.backends.cpu.kernels import (
     windows,
     winograd,
     winograd_1d,
+    winograd_3d,
+    winograd_plan,
     winograd_small,
 )
 from relayx.backends.cpu.kernels.maps import emit_assemble
@@ -49,7 +51,9 @@ def emit_convolution(e: Emitter, kernel: Kernel, tensor: Convolution, allow_wino
         restated, plan = chosen
         if restated is not tensor:
             space_to_depth.emit_image(e, tensor, restated)
-        (winograd_small if plan.is_small else winograd).emit(e, kernel, restated, plan)
+        (winograd_small if plan.is_small else winograd_3d if plan.planes > 1 else winograd).emit(
+            e, kernel, restated, plan
+        )
         return "winograd"
     if allow_winograd and (line := winograd_1d.choose(e.machine, tensor)):
         winograd_1d.emit(e, kernel, tensor, line)
@@ -58,10 +62,10 @@ def emit_convolution(e: Emitter, kernel: Kernel, tensor: Convolution, allow_wino
     return "convolution"
 
 
-def choose_winograd(machine: Machine, tensor: Convolution) -> tuple[Convolution, winograd.Plan] | None:
-    """Returns the convolution to compute by Winograd's method in two dimensions, and its plan, if that is cheaper."""
+def choose_winograd(machine: Machine, tensor: Convolution) -> tuple[Convolution, winograd_plan.Plan] | None:
+    """Returns the convolution to compute by Winograd's method in 2D or 3D, and its plan, if that is cheaper."""
     restated = space_to_depth.restated(tensor) or tensor
-    if not (plan := winograd.choose(machine, restated)):
+    if not (plan := winograd_plan.choose(machine, restated)):
         return None
     share = plan.share * static(restated.operands[1].size) / static(tensor.operands[1].size)
     return (restated, replace(plan, share=share)) if restated is tensor or share < _MAX_RESTATED_SHARE else None

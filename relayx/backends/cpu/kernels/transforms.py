@@ -36,6 +36,13 @@ def of_weights(outputs: int, taps: int = 3) -> np.ndarray:
     return np.array([*rows, np.eye(taps)[-1]][:count])
 
 
+def input_matrix(count: int) -> np.ndarray:
+    """Returns the Bt that `of_input` applies, for an even count of points."""
+    points = _finite_points(count)
+    rows = [np.append(polyfromroots([other for other in points if other != x]), 0) for x in points]
+    return np.array([*rows, polyfromroots(points)]).round(12)
+
+
 def of_input(e: Emitter, d: Sequence[Any]) -> list[Any]:
     points = _finite_points(len(d))
 

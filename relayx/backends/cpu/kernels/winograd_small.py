@@ -21,6 +21,8 @@ import numpy as np
 from relayx.backends.cpu.emitter import Emitter, Memory
 from relayx.backends.cpu.kernels import tiles, transforms, winograd
 from relayx.backends.cpu.kernels.tiles import LINE, Tile
+from relayx.backends.cpu.kernels.winograd_image import Image
+from relayx.backends.cpu.kernels.winograd_plan import Plan
 from relayx.backends.toolkit import (
     Convolution,
     Kernel,
@@ -42,7 +44,7 @@ _RATIO = _FAR / _NEAR
 _SLICE = 32
 
 
-def emit(e: Emitter, kernel: Kernel, tensor: Convolution, plan: winograd.Plan) -> None:
+def emit(e: Emitter, kernel: Kernel, tensor: Convolution, plan: Plan) -> None:
     lanes, height, rows = e.machine.lanes, plan.tiling.height, static(plan.tiling.rows)
     *_, inputs, outputs = tensor.operands[1].static_shape
     powers = _NEAR ** np.arange(3)
@@ -54,7 +56,7 @@ def emit(e: Emitter, kernel: Kernel, tensor: Convolution, plan: winograd.Plan) -
     bias = None if tensor.bias is None else constant(tensor.bias)
     if e.repeats([kernel], plan.size, weights, points, bias):
         return
-    left, size = winograd.Image(tensor, plan).transformed(e), _SLICE if inputs % _SLICE == 0 else inputs
+    left, size = Image(tensor, plan).transformed(e), _SLICE if inputs % _SLICE == 0 else inputs
     slices = left.reshape((_SIDE, _SIDE, rows, left.static_shape[2] // size, size))
     assert slices is not None
     panels, groups, pitch = ceil_div(outputs, lanes), ceil_div(rows, height), _SIDE * _SIDE * lanes
