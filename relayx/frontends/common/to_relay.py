@@ -5,7 +5,7 @@ real operands are put in afterwards: an import is linear in the size of the grap
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +21,7 @@ from relayx.frontends.common.folding import BROADCASTING
 from relayx.frontends.common.inputs import Input
 from relayx.frontends.common.relay_dims import result_dims
 from relayx.frontends.common.relay_stages import carried, staged
+from relayx.frontends.common.relay_templates import Template, key_of
 from relayx.frontends.common.stock import STOCK
 from relayx.frontends.common.to_qnn import QNN_OPS
 from relayx.frontends.common.toolkit import (
@@ -47,9 +48,6 @@ from relayx.frontends.common.values import (
 from relayx.graph.dim import Shape, is_static, unnamed
 from relayx.graph.ops import BY_ONNX_NAME
 
-#: The build turns these into something else.
-_NEVER_KERNELS = ("shape_of", "nn.batch_norm", "nn.layer_norm", "qnn.quantize", "qnn.dequantize")
-
 
 class RelayImporter(Importer):
     def __init__(self) -> None:
@@ -61,6 +59,7 @@ class RelayImporter(Importer):
         self._shapes: dict[Any, Shape] = {}
         #: The `stop_fusion` of each static expression that a dynamic op reads.
         self._shields: dict[Any, Any] = {}
+        self._templates: dict[Hashable, Template] = {}
 
     def variable(self, declared: Input) -> Value:
         shape, self._declared[declared.name] = _dims(declared, self._named), declared.shape or ()
@@ -81,27 +80,33 @@ class RelayImporter(Importer):
             return squeeze(emit(op, inputs[0], reshape(inputs[1], [1]), **attrs), attrs["axis"])
         if op == "ConvNHWC" and attrs["groups"] == inputs[0].shape[3] > 1:
             inputs = [inputs[0], reshape(inputs[1], [*inputs[1].shape[:2], attrs["groups"], -1])]
+        key = key_of(op, inputs, attrs)
+        template = self._templates.get(key) or self._template(op, inputs, attrs)
+        if key is not None:
+            self._templates[key] = template
+        value = self._spliced(op, template, inputs)
+        return self._value(result_dims(op, inputs, attrs, template, value.shape), value.dtype, value.expr)
+
+    def _template(self, op: str, inputs: Sequence[Value], attrs: dict[str, Any]) -> Template:
         placeholders = [replace(x, expr=variable_of("x", x.shape, x.dtype)) for x in inputs]
+        variables = [x.expr for x in placeholders]
         if op in _REPLACED:
             result = _REPLACED[op](*placeholders, **attrs)
         elif op not in STOCK:
-            result = relay.Call(tvm.ir.Op.get(BY_ONNX_NAME[op].native_names[0]), [x.expr for x in placeholders])
+            result = relay.Call(tvm.ir.Op.get(BY_ONNX_NAME[op].native_names[0]), variables)
         else:
-            operands = stock.onnx_input(x.expr for x in placeholders)
+            operands = stock.onnx_input(variables)
             result = _converters(STOCK[op])[op](operands, {**attrs, "tvm_custom": {"name": self.layer}}, {})
         if isinstance(result, relay.expr.TupleWrapper):
             result = result.astuple().fields[0]
-        value = self._spliced(op, result, [x.expr for x in placeholders], inputs)
-        return self._value(result_dims(op, placeholders, attrs, result, value.shape), value.dtype, value.expr)
+        return Template(result, variables, inputs)
 
-    def _spliced(self, op: str, result: relay.Expr, placeholders: Sequence[Any], inputs: Sequence[Value]) -> Value:
+    def _spliced(self, op: str, template: Template, inputs: Sequence[Value]) -> Value:
         """Returns a converter's result with the real operands in place of its placeholder variables."""
-        kind = relay.transform.InferTypeLocal(result)
-        if not all(x.is_static for x in inputs):
-            relay.analysis.post_order_visit(result, check_has_shape_function)
-        actual = [self._shielded(x, op) if relay.ty.is_dynamic(kind) else expr_of(x) for x in inputs]
-        splice = Splice(dict(zip(placeholders, actual, strict=True)), self._span())
-        return Value(dims_of(kind), str(kind.dtype), splice.visit(result))
+        actual = [self._shielded(x, op) if None in template.shape else expr_of(x) for x in inputs]
+        splice = Splice(dict(zip(template.placeholders, actual, strict=True)), self._span())
+        shape = tuple(unnamed() if size is None else size for size in template.shape)
+        return Value(shape, template.dtype, splice.visit(template.result))
 
     def bind_call(self, call: MakeCall, inputs: Sequence[Value], types: Sequence[tuple[Any, str]]) -> list[Value]:
         whole = call([*map(expr_of, inputs)], span := self._span())
@@ -214,16 +219,6 @@ def loosened(x: Value, shape: Shape) -> Value:
         return x
     [copy] = loosen(x.astype("uint8") if x.dtype == "bool" else x, dynamic_axes=sum(1 << axis for axis in axes))
     return Value(shape, copy.dtype, copy.expr).astype(x.dtype)
-
-
-def dims_of(kind: relay.TensorType) -> Shape:
-    return tuple(size.value if isinstance(size, tvm.tir.IntImm) else unnamed() for size in kind.shape)
-
-
-def check_has_shape_function(expr: relay.Expr) -> None:
-    """Refuses an op without a shape function, which the VM needs to run it on dynamic dimensions."""
-    if isinstance(expr, tvm.ir.Op) and expr.name not in _NEVER_KERNELS and not expr.get_attr("FShapeFunc"):
-        raise NeedsShapes
 
 
 @functools.cache

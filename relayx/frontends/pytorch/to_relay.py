@@ -6,6 +6,7 @@ import torch
 from tvm import relay
 from tvm.relay.frontend.pytorch import PyTorchOpConverter
 
+from relayx.frontends.common.relay_templates import Template
 from relayx.frontends.common.to_relay import RelayImporter, variable_of
 from relayx.frontends.common.values import Value
 from relayx.frontends.pytorch.stock import with_operands
@@ -46,4 +47,5 @@ class RelayTorchImporter(RelayImporter):
             args.insert(5, False)  # `training`
         dtypes = [x.dtype if isinstance(x, Value) else None for x in attrs["args"]]
         result = self.stock.convert_map[f"aten::{name}"](args, dtypes)
-        return self._spliced("Add" if torch.Tag.pointwise in overload.tags else op, result, placeholders, inputs)
+        template = Template(result, placeholders, inputs)
+        return self._spliced("Add" if torch.Tag.pointwise in overload.tags else op, template, inputs)
