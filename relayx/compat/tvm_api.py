@@ -59,7 +59,7 @@ _ON_STACK = {"disable_lower_builtin": _TRUE}
 
 
 class Structural:
-    """A TIR expression wrapped as a dictionary key. Two variables may share a name, so names are not compared."""
+    """A TIR expression or a type as a dictionary key. Two variables may share a name, so names are not compared."""
 
     def __init__(self, expr: Any) -> None:
         self.expr, self._hash = expr, int(structural_hash(expr))

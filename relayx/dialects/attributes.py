@@ -43,7 +43,7 @@ def with_rows(mod: Any, key: str, records: Iterable[Any]) -> Any:
 
 
 def source_name(span: Any) -> str:
-    while span is not None and hasattr(span, "spans"):
+    while isinstance(span, tvm.ir.SequentialSpan):
         span = span.spans[0] if len(span.spans) else None
     return "" if span is None or span.source_name is None else plain(span.source_name.name)
 

@@ -136,6 +136,9 @@ class Dialect(Protocol):
     def read_module(self, mod: Any) -> dict[str, Graph]:
         """Returns the graph of each function of this IR, by name."""
 
+    def read_structure(self, mod: Any) -> dict[str, Graph]:
+        """Returns the graphs without working out their extents, for a quicker look at functions and calls."""
+
     def read_typed(self, mod: Any, wanted: Callable[[Graph], Iterable[Node]]) -> tuple[Any, dict[str, Graph]]:
         """Returns the module and its graphs, with types at least on the nodes wanted.
 
@@ -145,8 +148,8 @@ class Dialect(Protocol):
     def outline_annotated(self, mod: Any) -> Any:
         """Returns the typed module with a global for each region between `compiler_begin` and `compiler_end`."""
 
-    def with_agreeing_extents(self, mod: Any) -> Any:
-        """Returns the module with the ops that check or broadcast dynamic extents which are not known to be equal."""
+    def read_agreeing(self, mod: Any) -> tuple[Any, dict[str, Graph]]:
+        """Returns the typed module and its graphs, with ops that check or broadcast the extents which may differ."""
 
     def only_defines_extents(self, node: Node) -> bool:
         """Returns whether a node counts as a side effect only because it defines symbolic extents."""

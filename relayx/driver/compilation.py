@@ -21,11 +21,12 @@ from relayx.dialects.attributes import of_function
 from relayx.driver import diagnosis, linking, metadata, model_cache, profiling
 from relayx.driver import placement as placing
 from relayx.driver import state as stating
+from relayx.driver.garbage import fewer_full_collections
 from relayx.errors import BuildError, Error, summary
 from relayx.graph import attr_keys
 from relayx.passes import partitioning, pipeline, stock_regions
 from relayx.passes.dispatching import Generated, generate_code
-from relayx.passes.inspection import regions
+from relayx.passes.inspection import region_names, regions
 from relayx.passes.options import Options
 from relayx.runtime import pool
 from relayx.runtime.contents import Manifest, State
@@ -85,11 +86,12 @@ def loaded_with_state(
     source: Any, inputs: Any, options: Options, state: Any, caller: str
 ) -> tuple[Any, Options, list[State]]:
     """Returns what `loaded` does, and the state that a user's `state` names."""
-    mod, options = loaded(source, inputs, options, caller, keeps_state=stating.is_auto(state))
-    if state is None:
-        return mod, options, []
-    is_for_cpu = not any(targets.is_gpu(targets.for_backend(item.target, options.target)) for item in options.backends)
-    mod, states = stating.declared(mod, state, may_grow=is_for_cpu and not regions(mod))
+    with fewer_full_collections():
+        mod, options = loaded(source, inputs, options, caller, keeps_state=stating.is_auto(state))
+        if state is None:
+            return mod, options, []
+        has_gpu = any(targets.is_gpu(targets.for_backend(item.target, options.target)) for item in options.backends)
+        mod, states = stating.declared(mod, state, may_grow=not (has_gpu or regions(mod)))
     return mod, options, states
 
 
@@ -129,7 +131,7 @@ def _cached(entry: Path, mod: Any, options: Options, threads: int | None) -> Mod
 
 def build(mod: Any, options: Options, placement: Any = None, threads: int | None = None) -> Model:
     """Run the pipeline on a loaded module. The builds that relayx makes for itself start here."""
-    with generating(mod, options, placement) as job:
+    with fewer_full_collections(), generating(mod, options, placement) as job:
         contents, origin = linking.link(job.generated, job.kernels, job.specs, job.used), job.origin
     return Model(contents, lambda: origin, threads)
 
@@ -153,10 +155,7 @@ def generating(mod: Any, options: Options, placement: Any) -> Iterator[Job]:
     def rebuild(other: Any, backends: Sequence[Backend]) -> Model:
         return build(other, options.with_backends(backends))
 
-    mod = stock_regions.outlined(dialects.of(mod).typed(mod))
-    if not devices.Plan.of(mod).targets:
-        mod = partitioning.with_extents_for(mod, options.backends)
-    specs = metadata.specs(mod)
+    mod, specs = _with_specs(mod, options)
     ON_STEP.get()("partitioning")
     try:
         if devices.Plan.of(mod).targets:
@@ -173,7 +172,7 @@ def generating(mod: Any, options: Options, placement: Any) -> Iterator[Job]:
             mod = revisions[-1]
         kernels = metadata.kernels(generated.module)
         names = [
-            *(of_function(mod[region.name]).get(attr_keys.BACKEND) for region in regions(mod)),
+            *(of_function(mod[name]).get(attr_keys.BACKEND) for name in region_names(mod)),
             *(attrs[attr_keys.BACKEND] for attrs in kernels.values()),
         ]
         used = [options.owner(name) for name in dict.fromkeys(names) if name]
@@ -189,6 +188,13 @@ def generating(mod: Any, options: Options, placement: Any) -> Iterator[Job]:
             f"relayx failed on this model with {type(error).__name__}: {summary(error)}; "
             "that is a bug in relayx, so please report it with this traceback"
         ) from error
+
+
+def _with_specs(mod: Any, options: Options) -> tuple[Any, metadata.Specs]:
+    """Returns the typed module, with the extents that its back ends can use, and its inputs and outputs."""
+    mod = stock_regions.outlined(dialects.of(mod).typed(mod))
+    mod, graphs = partitioning.read_for(mod, () if devices.Plan.of(mod).targets else options.backends)
+    return mod, metadata.specs(mod, graphs["main"])
 
 
 def _generated(mod: Any, options: Options, on_decline: Callable[[Any], None]) -> Generated:

@@ -13,7 +13,7 @@ from relayx.dialects.attributes import of_function
 from relayx.dialects.kernels import gpu_sources, symbol_of
 from relayx.errors import Error
 from relayx.graph import attr_keys
-from relayx.graph.view import DimText, Type
+from relayx.graph.view import DimText, Graph, Type
 from relayx.runtime.signature import TensorSpec
 
 #: The attributes of each function that a back end generated code for.
@@ -22,9 +22,8 @@ Kernels = Mapping[str, Mapping[str, Any]]
 Specs = tuple[list[TensorSpec], list[TensorSpec]]
 
 
-def specs(mod: Any) -> Specs:
-    """Returns the inputs and the outputs of a typed module."""
-    graph = dialects.of(mod).read(mod["main"])
+def specs(mod: Any, graph: Graph) -> Specs:
+    """Returns the inputs and the outputs of a typed module, given the graph of its `main`."""
     labels: dict[str, dict[Any, int]] = {}
 
     def label(extent: Any) -> Any:
@@ -47,7 +46,7 @@ def specs(mod: Any) -> Specs:
         warnings.warn(
             f"{', '.join(dynamic)}: the shape is dynamic, and such ops get TVM's generic kernels, which are "
             "many times slower; give the shapes in `inputs`",
-            stacklevel=4,
+            stacklevel=5,
         )
     names = of_function(mod["main"]).get("output_tensor_names", ())
     names = names if len(set(names)) == len(results) else [f"output{i}" for i in range(len(results))]
@@ -55,7 +54,7 @@ def specs(mod: Any) -> Specs:
 
 
 def kernels(dispatched: Any) -> Kernels:
-    graphs = dialects.of(dispatched).read_module(dispatched)
+    graphs = dialects.of(dispatched).read_structure(dispatched)
     found = [of_function(dispatched[name]) for name in graphs]
     found += [dict(node.attrs) for graph in graphs.values() for node in graph.walk() if node.op == "function"]
     return {attrs[attr_keys.NAME]: attrs for attrs in found if attr_keys.NAME in attrs}

@@ -13,7 +13,7 @@ from relayx import dialects
 from relayx.driver import metadata
 from relayx.errors import Error
 from relayx.graph.ops import op_def
-from relayx.graph.view import Node
+from relayx.graph.view import Graph, Node
 from relayx.passes import drafts
 from relayx.rules.draft import Draft
 from relayx.runtime.contents import State
@@ -32,11 +32,12 @@ def is_auto(wanted: Any) -> bool:
 
 def declared(mod: Any, wanted: Any, *, may_grow: bool) -> tuple[Any, list[State]]:
     """Returns the module, with its caches laid out if they `may_grow`, and its state as a user's `state` names it."""
-    mod = dialects.of(mod).typed(mod)
-    inputs, outputs = metadata.specs(mod)
+    dialect = dialects.of(mod)
+    mod, graphs = dialect.read_agreeing(mod) if may_grow else dialect.read_typed(mod, Graph.walk)
+    inputs, outputs = metadata.specs(mod, graphs["main"])
     states = [State(*pair) for pair in _pairs(wanted, inputs, outputs)]
     if may_grow:
-        mod, states = _with_caches(mod, states)
+        mod, states = _with_caches(mod, graphs, states)
     given = {n for i, spec in enumerate(inputs) if i not in {item.input for item in states} for n in spec.shape or ()}
     for state in (state for state in states if state.axis is not None):
         extents = zip(inputs[state.input].shape or (), outputs[state.output].shape or (), strict=True)
@@ -93,11 +94,8 @@ def _can_feed(output: TensorSpec, spec: TensorSpec) -> bool:
     )
 
 
-def _with_caches(mod: Any, states: Sequence[State]) -> tuple[Any, list[State]]:
-    dialect = dialects.of(mod)
-    mod = dialect.with_agreeing_extents(mod)
-    graphs = dialect.read_module(mod)
-    main, draft = graphs["main"], Draft(graphs["main"], dialect.builder().maker())
+def _with_caches(mod: Any, graphs: drafts.Graphs, states: Sequence[State]) -> tuple[Any, list[State]]:
+    main, draft = graphs["main"], Draft(graphs["main"], dialects.of(mod).builder().maker())
     results = list(main.outputs)
     if any(node.type.fields is not None for node in results):
         return mod, list(states)

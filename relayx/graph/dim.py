@@ -103,9 +103,12 @@ class Symbolic(Convertible):
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        if not isinstance(other, Symbolic) or self._hash != other._hash or self.coefficient != other.coefficient:
+        if self is other or not isinstance(other, Symbolic):
+            return self is other
+        if self._hash != other._hash or self.coefficient != other.coefficient:
             return False
-        return self is other or Counter(self.factors + other.divisors) == Counter(other.factors + self.divisors)
+        ours, theirs = self.factors + other.divisors, other.factors + self.divisors
+        return ours == theirs or Counter(ours) == Counter(theirs)
 
     def __neg__(self) -> Dim:
         return self * -1
@@ -143,6 +146,7 @@ class Symbolic(Convertible):
 
 Dim: TypeAlias = int | Symbolic
 Shape: TypeAlias = tuple[Dim, ...]
+_DIMS = (int, Symbolic)
 
 
 def unnamed() -> Symbolic:
@@ -299,8 +303,8 @@ def applied(function: Callable[[Any, Any], Any], *operands: Dim) -> Symbolic:
 
 def _binary(on_dims: Callable[[Dim, Dim], Dim], on_tir: Callable[[Any, Any], Any], a: Any, b: Any) -> Any:
     """Applies an operator. Kernels also mix dims with TIR expressions, and then the result is TIR."""
-    a, b = (int(x) if isinstance(x, Integral) else x for x in (a, b))
-    if isinstance(a, int | Symbolic) and isinstance(b, int | Symbolic):
+    a, b = (x if type(x) in _DIMS or not isinstance(x, Integral) else int(x) for x in (a, b))
+    if isinstance(a, _DIMS) and isinstance(b, _DIMS):
         return on_dims(a, b)
     if on_tir in (operator.floordiv, operator.mod):
         return _floored(tir.floordiv if on_tir is operator.floordiv else tir.floormod, a, b)

@@ -61,18 +61,22 @@ class Type:
     @property
     def dims(self) -> Shape:
         """The shape to compute with. An extent that has no name is a new dim each time, which equals no other."""
-        return tuple(n.dim if isinstance(n, DimText) else unnamed() if n is None else n for n in self.shape or ())
+        return self._dims if self.is_named else tuple(unnamed() if n is None else n for n in self._dims)
+
+    @cached_property
+    def _dims(self) -> tuple[Any, ...]:
+        return tuple(n.dim if isinstance(n, DimText) else n for n in self.shape or ())
 
     @property
     def symbolic_dims(self) -> list[Symbolic]:
         """The dynamic extents that have a name or a formula, including those of a tuple's fields."""
         return [n.dim for kind in self.tensors() for n in kind.shape or () if isinstance(n, DimText)]
 
-    @property
+    @cached_property
     def is_static(self) -> bool:
         return self.has_only((int,))
 
-    @property
+    @cached_property
     def is_named(self) -> bool:
         """Whether every extent is a number, a name or a formula."""
         return self.has_only((int, DimText))

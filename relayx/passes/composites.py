@@ -28,8 +28,9 @@ class Composite:
     ops: str | None = None
 
 
-def flatten(dialect: Dialect, function: Any) -> Any:
-    graph = dialect.read(function)
+def flatten(dialect: Dialect, function: Any, graph: Graph | None = None) -> Any:
+    """Returns the function with its nested functions inlined, or the function itself if it has none."""
+    graph = graph or dialect.read(function)
     calls = [node for node in graph.walk() if node.op == "call" and node.operands[0].origin.op == "function"]
     callees = {call: call.operands[0].origin for call in calls}
     inlines = {call: callee.bodies[0] for call, callee in callees.items() if _is_straight(callee.bodies[0], callees)}

@@ -23,9 +23,9 @@ from relayx.partition.matching import Matcher
 from relayx.partition.naming import composite_name
 from relayx.passes import composites, declining, region_views, rounding, stock_regions
 from relayx.passes.arguments import call_sites, propagate_constants
-from relayx.passes.extraction import extract
+from relayx.passes.extraction import extract, is_extracted
 from relayx.passes.generation import generate
-from relayx.passes.inspection import Region, regions
+from relayx.passes.inspection import Region, regions_in
 from relayx.passes.options import Options
 from relayx.passes.partitioning import claimant
 from relayx.target import targets
@@ -113,11 +113,11 @@ def _generated(mod: Any, options: Options, on_decline: Callable[[Any], None]) ->
 
 def prepare(mod: Any, options: Options) -> DispatchPlan:
     dialect = dialects.of(mod)
-    mod = stock_regions.resolved(extract(stock_regions.outlined(mod)), options)
+    mod, graphs = _extracted(dialect.typed(mod), options)
     target_of = cache(lambda backend: targets.for_backend(backend.target, options.target))
     functions, external, owners = {}, {}, {}
     pending: list[tuple[Region, Backend | None]] = []
-    for region in regions(mod):
+    for region in regions_in(mod, graphs):
         if any(key in of_function(mod[region.name]) for key in _ALREADY_DISPATCHED):
             continue
         backend = None if region.backend is None else options.owner(region.backend)
@@ -125,11 +125,12 @@ def prepare(mod: Any, options: Options) -> DispatchPlan:
             functions[region.name], external[region.name] = region.function, backend.name
             owners[region.name] = backend
         else:
-            functions[region.name] = composites.flatten(dialect, mod[region.name])
+            functions[region.name] = composites.flatten(dialect, mod[region.name], graphs[region.name])
             pending.append((region, backend))
-    mod = dialect.typed(modules.updated(mod, functions))
+    if not all(function.same_as(mod[name]) for name, function in functions.items()):
+        mod = dialect.typed(modules.updated(mod, functions))
+        graphs = dialect.read_module(mod)
 
-    graphs = dialect.read_module(mod)
     calls = call_sites(graphs)
     claimant_of = cache(lambda backend: claimant(backend, dialect))
     candidates = [item for item in options.backends if item.codegen]
@@ -156,6 +157,16 @@ def prepare(mod: Any, options: Options) -> DispatchPlan:
         jobs.append((region, backend, view))
     offloaded = {name: target_of(item) for name, item in owners.items() if targets.device(target_of(item)) != HOST}
     return DispatchPlan(modules.updated(mod, functions), jobs, external, offloaded)
+
+
+def _extracted(mod: Any, options: Options) -> tuple[Any, dict[str, Graph]]:
+    """Returns a typed module with each region a global that has an owner, and its graphs."""
+    dialect = dialects.of(mod)
+    result, graphs = mod, dialect.read_module(mod)
+    if any(map(modules.is_annotated, graphs.values())) or not is_extracted(mod, graphs):
+        result = extract(stock_regions.outlined(mod))
+    result = stock_regions.resolved(result, options)
+    return (mod, graphs) if result is mod else dialect.read_typed(result, Graph.walk)
 
 
 def _kernel_attrs(region: Region, backend: Backend, kernel: Kernel) -> dict[str, str]:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import tvm
@@ -33,8 +33,7 @@ def extract(source: Any, *, share: bool = False, executor: str = "vm") -> Any:
     lifter = _Lifter(dialect, mod, share)
     callers = {}
     for name in modules.reachable(graphs, ["main", *graphs]):
-        is_open = name in graphs and (name == "main" or not _is_owned(of_function(mod[name])))
-        if is_open and (lifts := frozenset(_anonymous(graphs[name]))):
+        if name in graphs and (lifts := _lifts(mod, name, graphs[name])):
             edits = Edits(lifts=lifts, define=lifter.define)
             callers[name] = Rewriter(dialect.builder(), edits).function(mod[name], graphs[name])
     result = modules.updated(mod, lifter.functions | callers)
@@ -48,9 +47,19 @@ def extract(source: Any, *, share: bool = False, executor: str = "vm") -> Any:
     return result
 
 
+def is_extracted(mod: Any, graphs: Mapping[str, Graph]) -> bool:
+    """Returns whether `extract` would find nothing to lift."""
+    return not any(_lifts(mod, name, graph) for name, graph in graphs.items())
+
+
 def check_executor(executor: str) -> None:
     if executor not in ("vm", "graph"):
         raise Error(f"`executor` is 'vm' or 'graph', not {executor!r}")
+
+
+def _lifts(mod: Any, name: str, graph: Graph) -> frozenset[Node]:
+    is_open = name == "main" or not _is_owned(of_function(mod[name]))
+    return frozenset(_anonymous(graph) if is_open else ())
 
 
 def _signatures(graph: Graph) -> Iterator[Node]:

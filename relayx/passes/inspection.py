@@ -14,6 +14,7 @@ from relayx.dialects.rewriting import Rewriter
 from relayx.errors import Error
 from relayx.graph import attr_keys
 from relayx.graph.edits import Edits
+from relayx.graph.view import Graph
 from relayx.partition.naming import Names
 from relayx.passes import composites
 
@@ -44,15 +45,28 @@ def regions(mod: Any) -> list[Region]:
     modules.check_module(mod, "regions")
     if not any(is_region(of_function(function)) for function in mod.functions.values()):
         return []
-    graphs = dialects.of(mod).read_module(mod)
+    return regions_in(mod, dialects.of(mod).read_module(mod))
+
+
+def regions_in(mod: Any, graphs: Mapping[str, Graph]) -> list[Region]:
+    """Returns what `regions` does, given the module's graphs."""
     found = []
-    for name in modules.reachable(graphs, ["main", *graphs]):
-        attrs = of_function(mod[name]) if name in graphs and name != "main" else {}
-        if is_region(attrs):
-            dispatched = attrs.get(attr_keys.DISPATCHED)
-            ops = json.loads(dispatched) if dispatched else composites.op_names(mod[name], graphs[name])
-            found.append(Region(name, owner(attrs), ops, mod[name]))
+    for name in _names_in(mod, graphs):
+        attrs = of_function(mod[name])
+        dispatched = attrs.get(attr_keys.DISPATCHED)
+        ops = json.loads(dispatched) if dispatched else composites.op_names(mod[name], graphs[name])
+        found.append(Region(name, owner(attrs), ops, mod[name]))
     return found
+
+
+def region_names(mod: Any) -> list[str]:
+    """Returns the names of the `regions`, which is quicker than listing their ops."""
+    return _names_in(mod, dialects.of(mod).read_structure(mod))
+
+
+def _names_in(mod: Any, graphs: Mapping[str, Graph]) -> list[str]:
+    names = modules.reachable(graphs, ["main", *graphs])
+    return [name for name in names if name in graphs and name != "main" and is_region(of_function(mod[name]))]
 
 
 def is_region(attrs: Mapping[str, Any]) -> bool:

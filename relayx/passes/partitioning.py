@@ -29,17 +29,17 @@ from relayx.passes.refusing import History, recorded
 def partition(mod: Any, backends: Sequence[Backend], history: History | None = None) -> Any:
     history = history or History()
     claimants = [claimant(backend, dialects.of(mod)) for backend in backends]
-    mod = with_extents_for(mod, backends)
-    mod, graphs = prepared(*stock_regions.for_backends(with_preference(mod, backends), backends), claimants, history)
+    mod, graphs = read_for(with_preference(mod, backends), backends)
+    mod, graphs = prepared(*stock_regions.for_backends(mod, graphs, backends), claimants, history)
     mod, graphs, adopted = stock_composites.claimed(mod, graphs, claimants)
     claimants = decomposing.kept_out_of_layers(mod, graphs, claimants)
     return grouped(mod, graphs, lambda graph: claim(graph, claimants, adopted=adopted), history)
 
 
-def with_extents_for(mod: Any, backends: Sequence[Backend]) -> Any:
-    """Returns the module with as many symbolic extents as can be proved, if a back end has a use for them."""
-    is_wanted = any(backend.symbolic_shapes for backend in backends)
-    return dialects.of(mod).with_agreeing_extents(mod) if is_wanted else mod
+def read_for(mod: Any, backends: Sequence[Backend]) -> tuple[Any, Graphs]:
+    """Returns the typed module and its graphs, with all the extents that can be proved if a back end can use them."""
+    dialect, is_wanted = dialects.of(mod), any(backend.symbolic_shapes for backend in backends)
+    return dialect.read_agreeing(mod) if is_wanted else dialect.read_typed(mod, Graph.walk)
 
 
 def with_preference(mod: Any, backends: Sequence[Backend]) -> Any:

@@ -16,6 +16,7 @@ from relayx.dialects.rewriting import Rewriter
 from relayx.graph import attr_keys
 from relayx.graph.edits import Edits, Group
 from relayx.graph.view import Graph
+from relayx.passes.drafts import Graphs
 from relayx.passes.extraction import extract
 from relayx.passes.options import Options
 
@@ -28,10 +29,9 @@ def outlined(mod: Any) -> Any:
     return dialects.of(mod).outline_annotated(mod)
 
 
-def for_backends(mod: Any, backends: Sequence[Backend]) -> tuple[Any, dict[str, Graph]]:
+def for_backends(mod: Any, graphs: Graphs, backends: Sequence[Backend]) -> tuple[Any, Graphs]:
     """Returns the typed module in which these back ends own the regions that bear their names, and its graphs."""
     dialect = dialects.of(mod)
-    mod, graphs = dialect.read_typed(mod, Graph.walk)
     result = dialect.outline_annotated(mod) if any(map(modules.is_annotated, graphs.values())) else mod
     result = _adopted(result, {name: found for name in _names(result) if (found := _given(name, backends))})
     return (mod, graphs) if result is mod else dialect.read_typed(result, Graph.walk)

@@ -56,6 +56,10 @@ def typed(mod: Any) -> Any:
         raise Error(f"the module does not type-check: {summary(error)}") from None
 
 
+def read_structure(mod: Any) -> dict[str, Graph]:
+    return read_module(mod)
+
+
 def read_typed(mod: Any, wanted: Callable[[Graph], Iterable[Node]]) -> tuple[Any, dict[str, Graph]]:
     mod = typed(mod)
     return mod, read_module(mod)
@@ -66,9 +70,9 @@ def outline_annotated(mod: Any) -> Any:
     return mod
 
 
-def with_agreeing_extents(mod: Any) -> Any:
-    """Returns the module as it is, since in Relax only a `match_cast` says that two extents agree."""
-    return mod
+def read_agreeing(mod: Any) -> tuple[Any, dict[str, Graph]]:
+    """Adds no ops, since in Relax only a `match_cast` says that two extents agree."""
+    return read_typed(mod, Graph.walk)
 
 
 def only_defines_extents(node: Node) -> bool:

@@ -15,8 +15,9 @@ from relayx.dialects.relay.inference import typed
 from relayx.dialects.relay.linking import dispatch, export, has_generator, link
 from relayx.dialects.relay.lowering import RelayLowering, SymbolicLowering
 from relayx.dialects.relay.patterns import stock_ops, stock_patterns, translate
+from relayx.dialects.relay.reader import read_module as read_structure
 from relayx.dialects.relay.shape_functions import register_missing
-from relayx.dialects.relay.viewing import read, read_module, read_typed, with_agreeing_extents
+from relayx.dialects.relay.viewing import read, read_agreeing, read_module, read_typed
 from relayx.errors import Error
 from relayx.graph import attr_keys
 from relayx.graph.view import Graph, Node
@@ -29,13 +30,14 @@ __all__ = [
     "link",
     "outline_annotated",
     "read",
+    "read_agreeing",
     "read_module",
+    "read_structure",
     "read_typed",
     "stock_ops",
     "stock_patterns",
     "translate",
     "typed",
-    "with_agreeing_extents",
 ]
 
 NAME = "relay"

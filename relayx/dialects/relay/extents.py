@@ -31,6 +31,11 @@ _text = lru_cache(maxsize=1 << 12)(DimText.of)
 
 
 def type_of(shape: Sequence[Dim], dtype: str | None) -> Type:
+    return _type_of(tuple(shape), dtype)
+
+
+@lru_cache(maxsize=1 << 12)
+def _type_of(shape: Shape, dtype: str | None) -> Type:
     return Type(tuple(dim if isinstance(dim, int) else _text(dim) for dim in shape), dtype)
 
 

@@ -1,5 +1,6 @@
 """Lower the ops that are left on the host to TIR, for a native program."""
 
+from collections import Counter
 from collections.abc import Mapping
 from functools import partial
 from typing import Any, cast
@@ -14,6 +15,7 @@ from relayx.dialects import modules
 from relayx.dialects.base import HostCall
 from relayx.dialects.kernels import Kernel
 from relayx.dialects.relay import linking, symbolic_ops, viewing
+from relayx.dialects.relay.builder import RelayBuilder
 from relayx.dialects.relay.inference import typed
 from relayx.dialects.relay.native import RelayNative, relay_type
 from relayx.dialects.relay.reader import read_module
@@ -24,6 +26,21 @@ from relayx.graph.ops import Kind, names_of
 from relayx.graph.view import Graph, Node
 
 _SCHEDULED = ("matmul", *names_of(Kind.CONVOLUTION))
+
+
+def _with_stubs(mod: Any, graphs: Mapping[str, Graph], kernels: Mapping[str, Kernel], cpu: Any) -> Any:
+    """Marks the regions as external, and takes out their bodies, which every pass would check the types of again.
+
+    A region with several calls keeps its body, since it moves into its callers, and the view reads its extents there.
+    """
+    mentions = Counter(name for graph in graphs.values() for name in modules.globals_read(graph))
+    stubs = {
+        # A match without clauses has any type.
+        name: RelayBuilder().rebuild(mod[name], mod[name].params, relay.Match(relay.Tuple([]), [], complete=False))
+        for name in kernels
+        if mentions[name] == 1
+    }
+    return linking.dispatch(modules.updated(mod, stubs), {}, dict.fromkeys(kernels, linking.GENERATOR), cpu)
 
 
 def _fused(mod: Any, cpu: Any) -> Any:
@@ -41,7 +58,7 @@ class RelayLowering:
     def __init__(self, mod: Any, graphs: Mapping[str, Graph], kernels: Mapping[str, Kernel], cpu: Any) -> None:
         self._cpu, self.graphs = cpu, graphs
         if modules.has_ops_outside(graphs, kernels):
-            mod = safeguarded(linking.dispatch(mod, {}, dict.fromkeys(kernels, linking.GENERATOR), cpu))
+            mod = safeguarded(_with_stubs(mod, graphs, kernels, cpu))
             self.graphs = read_module(typed(linking.folding(partial(_fused, mod, cpu))))
 
     def host_call(self, node: Node, title: str) -> HostCall | None:
@@ -83,11 +100,11 @@ class SymbolicLowering(RelayLowering):
     def __init__(self, mod: Any, graphs: Mapping[str, Graph], kernels: Mapping[str, Kernel], cpu: Any) -> None:
         self._cpu, self.graphs = cpu, graphs
         if modules.has_ops_outside(graphs, kernels):
-            mod = linking.dispatch(mod, {}, dict.fromkeys(kernels, linking.GENERATOR), cpu)
+            mod = _with_stubs(mod, graphs, kernels, cpu)
             steps = [qnn.transform.Legalize(), qnn.transform.CanonicalizeOps(), relay.transform.SimplifyInference()]
             with linking.lowering_context(), cpu:
                 mod = typed(tvm.transform.Sequential(steps)(mod))
-            self.graphs = viewing.read_module(viewing.with_agreeing_extents(mod))
+            self.graphs = viewing.read_agreeing(mod, {name: graphs[name] for name in kernels})[1]
 
     def host_call(self, node: Node, title: str) -> HostCall | None:
         if not node.is_op:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -144,23 +144,16 @@ def _of_literal(node: Node) -> dict[str, Any]:
     return {"values" if node.op == "shape_to_tensor" else "shape": tuple(entries.flat), "dtype": node.dtype}
 
 
-@dataclass(frozen=True)
-class _Printed:
-    """A tensor type that is known by its text, which takes one call into TVM where its extents take two each."""
-
-    text: str
-    native: Any = field(compare=False)
-
-
 @lru_cache(maxsize=1 << 12)
-def _tensor_type(kind: _Printed) -> Type:
-    extents = tvm_api.items(kind.native.shape)
-    return Type(tuple(n.value if isinstance(n, tir.IntImm) else None for n in extents), str(kind.native.dtype))
+def _tensor_type(kind: tvm_api.Structural) -> Type:
+    """Reads each tensor type once. Finding an equal one takes two calls into TVM, and each extent takes two more."""
+    extents = tvm_api.items(kind.expr.shape)
+    return Type(tuple(n.value if isinstance(n, tir.IntImm) else None for n in extents), str(kind.expr.dtype))
 
 
 def _type(native: Any) -> Type:
     if isinstance(native, relay.TensorType):
-        return _tensor_type(_Printed(repr(native), native))
+        return _tensor_type(tvm_api.Structural(native))
     if isinstance(native, relay.TupleType):
         return Type(fields=tuple(_type(field) for field in native.fields))
     return Type()

@@ -5,6 +5,7 @@ from typing import Any, cast
 
 import tvm
 
+from relayx.compat import tvm_api
 from relayx.dialects import modules
 from relayx.dialects.relay import reader
 from relayx.dialects.relay.builder import RelayBuilder
@@ -36,46 +37,58 @@ def read_module(mod: Any) -> dict[str, Graph]:
 
 
 def read_typed(mod: Any, wanted: Callable[[Graph], Iterable[Node]]) -> tuple[Any, dict[str, Graph]]:
+    mod, graphs = _typed_structure(mod, wanted)
+    return mod, _with_extents(mod, graphs)
+
+
+def read_agreeing(mod: Any, known: Mapping[str, Graph] | None = None) -> tuple[Any, dict[str, Graph]]:
+    """Returns the module with a checked `reshape` or `broadcast_to` wherever that lets more extents be proved.
+
+    Its graphs come with it. Those that are `known` stand for the globals of their names.
+    """
+    mod, graphs = _typed_structure(mod, Graph.walk)
+    called = {name for graph in graphs.values() for name in modules.globals_read(graph)}
+    names = [name for name in graphs if _has_dynamic_parameter(mod[name]) and not modules.is_grouped(mod, name)]
+    # The walk that looks for disagreements also finishes the view of a function that has none.
+    roots = {name: graphs[name] for name in names if name not in called}
+    callees = _with_extents(mod, {name: graph for name, graph in graphs.items() if name not in roots}, known)
+    changed = {
+        name: function
+        for name in names
+        if (function := _agreeing(mod[name], roots.get(name) or reader.read(mod[name]), callees)) is not None
+    }
+    if not changed:
+        return mod, graphs | callees
+    mod = typed(modules.updated(mod, changed))
+    return mod, _with_extents(mod, reader.read_module(mod), known)
+
+
+def _agreeing(function: Any, graph: Graph, callees: Mapping[str, Graph]) -> Any:
+    """Infers the extents of a graph. Returns its function with the ops that make them agree, or None if they do."""
+    agreement = Agreement()
+    for walk in range(_MAX_WALKS):
+        graph = reader.read(function) if walk else graph
+        inference, learnt = Inference(callees, agreement), len(agreement.lessons)
+        inference.run(function, graph)
+        if len(agreement.lessons) == learnt:
+            break
+    return Rewriter(RelayBuilder(), Edits()).function(function, graph) if walk or inference.has_added_ops else None
+
+
+def _typed_structure(mod: Any, wanted: Callable[[Graph], Iterable[Node]]) -> tuple[Any, dict[str, Graph]]:
     """Reads a module, and infers types only if a wanted one is missing: that takes longer than the rest of a pass."""
     graphs = reader.read_module(mod)
     if all(_is_typed(wanted(graph)) for graph in graphs.values()):
-        return mod, _with_extents(mod, graphs)
+        return mod, graphs
     mod = typed(mod)
-    return mod, read_module(mod)
+    return mod, reader.read_module(mod)
 
 
-def with_agreeing_extents(mod: Any) -> Any:
-    """Returns the module with a checked `reshape` or `broadcast_to` wherever that lets more extents be proved."""
-    functions = {item.name_hint: function for item, function in mod.functions_items()}
-    names = [
-        name for name in functions if _has_dynamic_parameter(functions[name]) and not modules.is_grouped(mod, name)
-    ]
-    if not names:
-        return mod
-    graphs = reader.read_module(mod)
-    if not all(_is_typed(graph.walk()) for graph in graphs.values()):
-        mod = typed(mod)
-        graphs = reader.read_module(mod)
-    called = {name for graph in graphs.values() for name in modules.globals_read(graph)}
-    callees = _with_extents(mod, {name: graph for name, graph in graphs.items() if name in called})
-    changed = {}
-    for name in names:
-        agreement = Agreement()
-        for _ in range(_MAX_WALKS):
-            graph, inference, known = reader.read(mod[name]), Inference(callees, agreement), len(agreement.lessons)
-            inference.run(mod[name], graph)
-            if len(agreement.lessons) == known:
-                break
-        if inference.has_added_ops:
-            changed[name] = Rewriter(RelayBuilder(), Edits()).function(mod[name], graph)
-    return typed(modules.updated(mod, changed)) if changed else mod
-
-
-def _with_extents(mod: Any, graphs: dict[str, Graph]) -> dict[str, Graph]:
-    dynamic = {name: graph for name, graph in graphs.items() if _is_dynamic(mod[name], graph)}
+def _with_extents(mod: Any, graphs: dict[str, Graph], known: Mapping[str, Graph] | None = None) -> dict[str, Graph]:
+    done = {name: graph for name, graph in (known or {}).items() if name in graphs}
+    dynamic = {name: graph for name, graph in graphs.items() if name not in done and _is_dynamic(mod[name], graph)}
     if not all(_is_typed(graph.walk()) for graph in dynamic.values()):
         _borrow_types(mod, dynamic)
-    done: dict[str, Graph] = {}
     entered: set[str] = set()
     stack = list(dynamic)
     while stack:  # Callees come before their callers, unless they lead back to them.
@@ -86,7 +99,7 @@ def _with_extents(mod: Any, graphs: dict[str, Graph]) -> dict[str, Graph]:
         elif stack.pop() not in done:
             _infer(mod[name], graphs[name], done)
             done[name] = graphs[name]
-    return graphs
+    return graphs | done
 
 
 def _infer(function: Any, graph: Graph, callees: Mapping[str, Graph]) -> None:
@@ -95,7 +108,7 @@ def _infer(function: Any, graph: Graph, callees: Mapping[str, Graph]) -> None:
 
 
 def _has_dynamic_parameter(function: Any) -> bool:
-    kinds = (param.type_annotation for param in function.params) if isinstance(function, tvm.relay.Function) else ()
+    kinds = (param.type_annotation for param in tvm_api.items(function.params))
     return any(isinstance(kind, tvm.relay.TensorType) and tvm.relay.ty.is_dynamic(kind) for kind in kinds)
 
 

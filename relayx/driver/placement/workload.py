@@ -27,7 +27,8 @@ class Workload:
     def __init__(self, mod: Any, backends: Sequence[Backend]) -> None:
         self._dialect = dialects.of(mod)
         self.claimants = [claimant(backend, self._dialect) for backend in backends]
-        mod, graphs, adopted = stock_composites.claimed(*stock_regions.for_backends(mod, backends), self.claimants)
+        mod, graphs = stock_regions.for_backends(*self._dialect.read_typed(mod, Graph.walk), backends)
+        mod, graphs, adopted = stock_composites.claimed(mod, graphs, self.claimants)
         if adopted:  # A composite names its back end, so there is nothing to choose.
             mod = grouped(mod, graphs, lambda part: claim(part, [], adopted=adopted), History())
             mod, graphs = self._dialect.read_typed(mod, Graph.walk)
