@@ -152,7 +152,7 @@ class Dialect(Protocol):
         """Returns the typed module and its graphs, with ops that check or broadcast the extents which may differ."""
 
     def only_defines_extents(self, node: Node) -> bool:
-        """Returns whether a node counts as a side effect only because it defines symbolic extents."""
+        """Returns whether a node moves no data, and is there only to name or to check symbolic extents."""
 
     def new_global(self, name: str, function: Any) -> Any: ...
     def as_main(self, function: Any) -> Any: ...

@@ -117,17 +117,10 @@ def _appends_to(joined: Node, past: Node) -> bool:
     while not value.is_output and all(user is reader or op_def(user.op).reads_shape_only for user in value.users):
         if value is past:
             return not isinstance(past.shape[joined.attrs["axis"]], int)
-        if not ((dialects.installed().only_defines_extents(value) and value.operands) or _checks_extent(value)):
+        if not (dialects.installed().only_defines_extents(value) and value.operands):
             break
         reader, value = value, value.operands[0]
     return False
-
-
-def _checks_extent(node: Node) -> bool:
-    """Returns whether a node is a reshape that only gives one axis another name, and so checks that the two agree."""
-    if node.op != "reshape" or len(node.shape) != len(node.inputs[0].shape):
-        return False
-    return sum(new != old for new, old in zip(node.shape, node.inputs[0].shape, strict=True)) <= 1
 
 
 def _lay_out(draft: Draft, joined: Node) -> int:

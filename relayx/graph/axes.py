@@ -23,6 +23,13 @@ def broadcast_shape(node: Node, position: int) -> tuple[Any, ...]:
     return padded(shape, rank)
 
 
+def only_renames_axis(node: Node) -> bool:
+    """Returns whether a node is a reshape that gives at most one axis another name, which checks that the two agree."""
+    if node.op != "reshape" or len(node.shape) != len(node.inputs[0].shape):
+        return False
+    return sum(new != old for new, old in zip(node.shape, node.inputs[0].shape, strict=True)) <= 1
+
+
 def padded(shape: Sequence[Any], rank: int) -> tuple[Any, ...]:
     return (1,) * (rank - len(shape)) + tuple(shape)
 

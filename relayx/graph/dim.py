@@ -170,6 +170,11 @@ def _in_order(total: Structural) -> Structural:
     return Structural(b + a) if isinstance(a, tir.Var) and isinstance(b, tir.Var) and a.name > b.name else total
 
 
+def are_alike(a: Dim, b: Dim) -> bool:
+    """Returns whether two dims have one formula. Unlike `==`, this matches a computed sum with one that was read."""
+    return from_tir(to_tir(a)) == from_tir(to_tir(b)) if is_named(a) and is_named(b) else a == b
+
+
 def to_tir(dim: Dim) -> Any:
     """Returns the int64 TIR expression for a shape in Relax."""
     return dim.expr if isinstance(dim, Symbolic) else tir.IntImm("int64", dim)

@@ -96,6 +96,13 @@ def test_an_exact_division_can_be_undone():
     assert [*map(dim.is_named, (rows, N + rows, N + 1, 3))] == [False, False, True, True]
 
 
+def test_a_computed_formula_is_alike_to_one_that_is_read():
+    (n, m, _), rows = VARIABLES, unnamed()
+    assert dim.are_alike(N + M, from_tir(m + n)) and dim.are_alike(dim.minimum(N, M) + 1, from_tir(tir.min(n, m) + 1))
+    assert dim.are_alike(rows + N, rows + N)
+    assert not any(dim.are_alike(N + M, other) for other in (N + K, N - M, N + rows, 2))
+
+
 def test_a_long_sum_does_not_overflow_the_stack():
     total = sum([N, M] * 1000)
     assert total == sum([N, M] * 1000)

@@ -14,6 +14,7 @@ from relayx.dialects.relax.lowering import RelaxLowering
 from relayx.dialects.relax.patterns import stock_ops, stock_patterns, translate
 from relayx.dialects.relax.reader import read, read_module
 from relayx.errors import Error, summary
+from relayx.graph.axes import only_renames_axis
 from relayx.graph.view import Graph, Node
 
 __all__ = [
@@ -76,8 +77,8 @@ def read_agreeing(mod: Any) -> tuple[Any, dict[str, Graph]]:
 
 
 def only_defines_extents(node: Node) -> bool:
-    """Returns whether the node is a `match_cast`, or binds an integer that shapes may name."""
-    return node.op == "opaque" and not node.bodies
+    """Returns whether the node is a `match_cast` or a reshape that acts as one, or binds an integer for shapes."""
+    return (node.op == "opaque" and not node.bodies) or only_renames_axis(node)
 
 
 def new_global(name: str, function: Any) -> Any:

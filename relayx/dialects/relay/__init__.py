@@ -20,6 +20,7 @@ from relayx.dialects.relay.shape_functions import register_missing
 from relayx.dialects.relay.viewing import read, read_agreeing, read_module, read_typed
 from relayx.errors import Error
 from relayx.graph import attr_keys
+from relayx.graph.axes import only_renames_axis
 from relayx.graph.view import Graph, Node
 
 __all__ = [
@@ -66,7 +67,7 @@ def as_module(expr: Any) -> Any:
 
 
 def only_defines_extents(node: Node) -> bool:
-    return False
+    return only_renames_axis(node)
 
 
 def new_global(name: str, function: Any) -> Any:

@@ -31,7 +31,7 @@ from relayx.frontends.common.values import (
     WidenedConstant,
     constant,
 )
-from relayx.graph.dim import Dim, Shape, Symbolic, from_tir, maximum, product, to_tir
+from relayx.graph.dim import Dim, Shape, Symbolic, are_alike, from_tir, maximum, product, to_tir
 from relayx.graph.ops import BY_ONNX_NAME
 
 _MAX_TERMS = 8  # variables and numbers in a size
@@ -187,7 +187,7 @@ class RelaxImporter(Importer):
         return self._matched(x, shape)
 
     def _matched(self, x: Value, shape: list[Dim]) -> Value:
-        if all(from_tir(to_tir(own)) == from_tir(to_tir(size)) for own, size in zip(x.shape, shape, strict=True)):
+        if all(are_alike(own, size) for own, size in zip(x.shape, shape, strict=True)):
             return x
         # Told at once that n is min(n, 512), TVM's passes substitute for ever: forget the shape first.
         unshaped = self.builder.match_cast(expr_of(x), relax.TensorType(ndim=x.rank, dtype=x.dtype))

@@ -16,7 +16,7 @@ from relayx.frontends.common.tensors import check_size
 from relayx.frontends.common.values import IMPORTER, NeedsShapes, Value, constant, emit, shapes_advice
 from relayx.frontends.common.values import shape_vector as shape_vector
 from relayx.graph import dim
-from relayx.graph.dim import Shape, from_tir, is_named, to_tir
+from relayx.graph.dim import Shape
 
 #: A dim as an operand of ops: an int, or the scalar tensor that holds it at run time. That has the dim as its
 #: `entries`, unless it depends on data and `sized` has not been given it.
@@ -184,13 +184,8 @@ def broadcast_extent(a: Extent, b: Extent) -> Extent:
         return b if a == 1 else a
     if isinstance(b, int):
         return broadcast_extent(b, a)
-    return a if _are_equal(a, b) else emit("Max", a, b)
-
-
-def _are_equal(a: Value, b: Value) -> bool:
-    """Returns whether two extents have one formula, whether each was computed or was read from a shape."""
-    dims = [x.entries.item() for x in (a, b) if x.entries is not None]
-    return len(dims) == 2 and len({from_tir(to_tir(n)) if is_named(n) else n for n in dims}) == 1
+    is_same = a.entries is not None and b.entries is not None and dim.are_alike(a.entries.item(), b.entries.item())
+    return a if is_same else emit("Max", a, b)
 
 
 def broadcast_to(x: Value, sizes: Sequence[Extent]) -> Value:
