@@ -49,6 +49,8 @@ _MAX_UNROLLED_COST = 5
 _SLICE = 24 << 10
 #: Blocks that go by slices are small enough for their sums to stay in the cache, and for threads to share them out.
 _MAX_SLICED_TILES, _MIN_TASKS = 24, 8
+#: With fewer rows, a block would wait for its weights.
+_MIN_BLOCK_ROWS = 48
 
 
 class TiledGemm:
@@ -238,12 +240,14 @@ def _slices(machine: Machine, tiling: Tiling, left: View) -> View | None:
 def _block(machine: Machine, tiling: Tiling, left: View, columns: Dim) -> Dim:
     """Returns the number of tiles in a block.
 
-    Weights that fit the cache beside the data are best swept once for each tile.
+    Weights that fit the cache beside the data are best swept once for each tile. If there are rows enough, blocks come in
+    pairs, so that each half of the threads keeps its rows from one kernel to the next.
     """
     if 4 * estimate(left.shape[2]) * estimate(columns) <= machine.l2 // 4:
         return 1
     tiles = maximum(tiling.tiles, 1)
-    return ceil_div(tiles, ceil_div(tiles, _max_tiles(machine, tiling, left)))
+    together = 2 if estimate(tiling.likely.rows) >= 2 * _MIN_BLOCK_ROWS else 1
+    return ceil_div(tiles, together * ceil_div(tiles, together * _max_tiles(machine, tiling, left)))
 
 
 def _max_tiles(machine: Machine, tiling: Tiling, left: View) -> int:

@@ -9,7 +9,8 @@ F(4, 3) on both axes needs a quarter of the multiplications, but four times the 
 memory on every run. `winograd_plan` weighs the two, so small images get F(2, 3) or the direct product. The
 taps along any further axis, such as time, are part of the product's depth.
 
-The V of a large image would leave the cache. There a thread takes a whole block, and computes its V just before.
+The V of a large image would leave the cache. So if there is a tile for every thread, one takes a whole block, and
+computes its V just before.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from relayx.backends.cpu.emitter import Emitter
+from relayx.backends.cpu.emitter import THREADS, Emitter
 from relayx.backends.cpu.kernels import tiles, transforms
 from relayx.backends.cpu.kernels.maps import Epilogue
 from relayx.backends.cpu.kernels.tiles import LINE, Blocks
@@ -44,8 +45,6 @@ from relayx.backends.toolkit import (
 
 #: Register tiles in a block.
 _MIN_TILES, _MAX_TILES, _MAX_OWN_TILES = 4, 12, 6
-#: With this many blocks, there is work for all threads even if each takes whole ones.
-_MANY_BLOCKS = 16
 
 
 def emit(e: Emitter, kernel: Kernel, tensor: Convolution, plan: Plan) -> None:
@@ -65,7 +64,7 @@ def emit(e: Emitter, kernel: Kernel, tensor: Convolution, plan: Plan) -> None:
 
     work = tensor.size * depth
     fitting = e.machine.l2 // (4 * tiling.height * positions * depth)
-    if fitting >= _MIN_TILES and static(tiling.likely.tiles) >= _MIN_TILES * _MANY_BLOCKS:
+    if fitting >= _MIN_TILES and static(tiling.likely.tiles) >= THREADS:
         blocks = Blocks(tiling, min(fitting, _MAX_OWN_TILES))
         with e.divided_loop(blocks.count, blocks.most_tiles, work) as (index, share):
             *_, first, last = bounds = blocks.bounds(e, index, share)
