@@ -19,6 +19,7 @@ from relayx.frontends.common import symbolic
 from relayx.frontends.common.folding import BROADCASTING
 from relayx.frontends.common.inputs import Input
 from relayx.frontends.common.ops.quantized import Quantization
+from relayx.frontends.common.relax_broadcasts import Broadcasts
 from relayx.frontends.common.stock import STOCK
 from relayx.frontends.common.values import (
     Branch,
@@ -44,6 +45,7 @@ class RelaxImporter(Importer):
         self.builder = relax.BlockBuilder()
         self.bindings: list[relax.Binding] = []
         self.dimensions: dict[str, Dim] = {}
+        self.broadcasts = Broadcasts()
 
     def variable(self, declared: Input) -> Value:
         shape = tuple(size if isinstance(size, int) else self._dimension(size) for size in declared.shape or ())
@@ -52,6 +54,7 @@ class RelaxImporter(Importer):
         return Value(shape, str(declared.dtype), param)
 
     def convert(self, op: str, inputs: list[Value], attrs: dict[str, Any]) -> Value:
+        inputs = self.broadcasts.operands(op, inputs)
         with self._recording():
             if op == "Reshape":
                 return self._reshaped(inputs[0], _sizes(inputs[1]))
@@ -78,7 +81,7 @@ class RelaxImporter(Importer):
             return [value_of(field) for field in fields or [whole]]
 
     def bind_size(self, size: Value) -> Value:
-        dim = self._dimension(None)
+        dim = self._data_dimension()
         with self._recording():
             shape = relax.call_pure_packed("vm.builtin.tensor_to_shape", size.expr, ty_args=relax.ShapeType(ndim=1))
             self.builder.match_cast(self.builder.emit(shape), relax.ShapeType(_exprs([dim])))
@@ -100,7 +103,7 @@ class RelaxImporter(Importer):
         """Returns a tensor that has one of these shapes, with a new dim wherever they differ."""
         if isinstance(var.ty.shape, relax.ShapeExpr):
             return value_of(var)
-        shape = [sizes[0] if len(set(sizes)) == 1 else self._dimension(None) for sizes in zip(*shapes, strict=True)]
+        shape = [sizes[0] if len(set(sizes)) == 1 else self._data_dimension() for sizes in zip(*shapes, strict=True)]
         return value_of(self.builder.match_cast(var, relax.TensorType(_shape(shape), var.ty.dtype)))
 
     def define(self, function: Function, body: Callable[..., list[Value]]) -> None:
@@ -128,7 +131,7 @@ class RelaxImporter(Importer):
             for index, kind in enumerate(function.results):
                 field = self.builder.emit(relax.TupleGetItem(whole, index)) if function.results[1:] else whole
                 sizes = kind.shape or ()
-                shape = tuple(n if isinstance(n, int) else dims[n] if n else self._dimension(None) for n in sizes)
+                shape = tuple(n if isinstance(n, int) else dims[n] if n else self._data_dimension() for n in sizes)
                 results.append(self._named(field, shape))
             return results
 
@@ -183,8 +186,11 @@ class RelaxImporter(Importer):
 
         A slice's size repeats that of its operand several times, so nested slices would stall TVM's simplifier.
         """
-        shape = [self._dimension(None) if symbolic.count_terms(size) > _MAX_TERMS else size for size in x.shape]
-        return self._matched(x, shape)
+
+        def variable(size: Dim) -> Dim:
+            return self._data_dimension() if self.broadcasts.is_from_data(size) else self._dimension(None)
+
+        return self._matched(x, [variable(n) if symbolic.count_terms(n) > _MAX_TERMS else n for n in x.shape])
 
     def _matched(self, x: Value, shape: list[Dim]) -> Value:
         if all(are_alike(own, size) for own, size in zip(x.shape, shape, strict=True)):
@@ -196,6 +202,9 @@ class RelaxImporter(Importer):
     def _dimension(self, name: str | None) -> Dim:
         name = name or f"unnamed{len(self.dimensions)}"
         return self.dimensions.setdefault(name, from_tir(tirx.Var(name, "int64")))
+
+    def _data_dimension(self) -> Dim:
+        return self.broadcasts.add(self._dimension(None))
 
     def _scoped(self, branch: Branch) -> tuple[relax.SeqExpr, list[Shape]]:
         """Returns the body of a branch, and the shapes of its results."""
