@@ -131,6 +131,37 @@ def test_resizing_to_any_size():
     assert model.outputs[0].shape[:2] == (1, 2)
 
 
+def test_an_extent_from_data_is_broadcast_if_it_is_1():
+    text = """g (float[N, 3] x, int64[1] a, int64[1] b) => (float[N, 3] y, float[?, 3] z, float[?, 3] w, float[4, 3] v)
+    <int64[1] zero = {0}, int64[2] shape = {4, 3}> {
+        first = Slice(x, zero, a)
+        second = Slice(x, zero, b)
+        y = Sub(x, first)
+        product = Mul(first, second)
+        z = Add(product, second)
+        one = Shape(second)
+        w = Expand(first, one)
+        v = Expand(second, shape)
+    }"""
+    x = floats(4, 3)
+    model = check(text, *([x, [a], [b]] for a in (1, 4) for b in (1, 4)), [x[:1], [1], [1]])
+    with pytest.raises(relayx.Error, match="broadcast"):
+        model(x, np.array([2]), np.array([1]))
+
+
+@pytest.mark.parametrize("length", [16, 20, 100])
+def test_a_real_bin_is_on_onnx_runtimes_side_of_the_branch_cut(length):
+    text = "g (float[1, 200, 1] x) => (y) <int64 step = {50}> { y = STFT(x, step, window) }"
+    source, x = parse(text, window=np.hanning(length + 1)[:-1].astype("float32")), np.full((1, 200, 1), -0.03, "f")
+    ours, theirs = (
+        np.reshape(y, (-1, length // 2 + 1, 2)) for y in (relayx.compile(source)(x), reference(source, {"x": x}))
+    )
+    assert_close(ours, theirs, 1e-4)
+    np.testing.assert_array_equal(np.sign(ours[:, 0, 1]), np.sign(theirs[:, 0, 1]))
+    if length == 20:  # most bins of a steady frame are rounding alone
+        assert abs(ours - theirs)[:, 2:].mean() < abs(theirs[:, 2:]).mean() / 3
+
+
 @slow_on_relay
 def test_fourier_transforms():
     text = """g (float[2, 1030, 2] z, float[1, N, 1] x) => (float[2, 1030, 2] a, float[2, 6, 2] b, float[1, ?, 7, 2] c)

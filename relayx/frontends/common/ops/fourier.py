@@ -9,7 +9,7 @@ from relayx.frontends.common.ops.linear import matmul, swapped
 from relayx.frontends.common.values import Value, emit
 
 #: A longer transform is split in two, if its length has factors.
-_MAX_DIRECT = 1024
+MAX_DIRECT = 1024
 
 #: The real part, and the imaginary part unless that is 0.
 Complex = tuple[Value, Value | None]
@@ -44,7 +44,7 @@ def transform(x: Complex, bins: tk.Extent, sign: int) -> tuple[Value, Value]:
     """Returns the first `bins` sums of x[n] exp(sign 2 pi i n k / length)."""
     real, imaginary = x
     *outer, length = tk.extents(real)
-    if isinstance(length, int) and length > _MAX_DIRECT and (rows := _middle_factor(length)) > 1:
+    if isinstance(length, int) and length > MAX_DIRECT and (rows := _middle_factor(length)) > 1:
         a, b = _in_two_steps(x, outer, rows, length // rows, sign)
         return tk.narrow(a, -1, 0, bins), tk.narrow(b, -1, 0, bins)
     cos, sin = _roots(length, bins, length, sign, real.dtype)

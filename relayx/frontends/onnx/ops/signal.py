@@ -4,9 +4,11 @@ from functools import partial
 
 from relayx.frontends.common import toolkit as tk
 from relayx.frontends.common.ops import control, shapes
-from relayx.frontends.common.ops.fourier import Complex, real_inverse, transform
+from relayx.frontends.common.ops.fourier import MAX_DIRECT, Complex, real_inverse, transform
+from relayx.frontends.common.ops.linear import matmul
 from relayx.frontends.common.tensors import dtype_of
 from relayx.frontends.common.values import Value, constant, emit
+from relayx.frontends.onnx.ops import fourier_rounding
 from relayx.frontends.onnx.ops.registry import arithmetic, rule
 
 
@@ -30,6 +32,16 @@ def _fitted(x: Value, length: tk.Extent) -> Value:
         return x
     size, at = tk.extent(x, -2), tk.positions(length)
     return tk.take(tk.pad(x, [(0, 0)] * (x.rank - 2) + [(0, 1), (0, 0)]), tk.minimum(at, size), -2)
+
+
+def _spectrum(x: Complex, length: tk.Extent, onesided: int, is_windowed: bool = False) -> Value:
+    """Returns the forward transform, with its parts along a new last axis."""
+    (real, imaginary), bins = x, _bins(length, onesided)
+    is_direct = isinstance(length, int) and 0 < length <= MAX_DIRECT
+    if imaginary or real.dtype != "float32" or not is_direct:
+        return tk.stack(transform(x, bins, -1), -1)
+    roots = fourier_rounding.matrix(*tk.static([length, bins]), is_windowed=is_windowed)
+    return tk.stack([matmul(real, real.like(part)) for part in (roots.real, roots.imag)], -1)
 
 
 @arithmetic("DFT")
@@ -59,7 +71,11 @@ def _along(x: Value, given: Value | None, inverse: int, onesided: int, axis: int
         result = tk.unsqueeze(real_inverse(_parts(x), length), -1)
     else:
         parts = _parts(_fitted(x, length) if given else x)
-        result = tk.stack(transform(parts, _bins(length, onesided), 1 if inverse else -1), -1)
+        result = (
+            tk.stack(transform(parts, _bins(length, onesided), 1), -1)
+            if inverse
+            else _spectrum(parts, length, onesided)
+        )
     result = result / constant(0).like(length).astype(x.dtype) if inverse else result
     return tk.transpose(result, [order.index(axis) for axis in range(x.rank)])
 
@@ -76,7 +92,7 @@ def stft(
     starts = shapes.arange(constant(0), constant(0).like(size - length + 1), constant(0).like(hop))
     frames = tk.take(x, tk.unsqueeze(starts, 1) + tk.positions(length), 1)
     frames = frames * tk.unsqueeze(window, 1) if window else frames
-    return tk.stack(transform(_parts(frames), _bins(length, onesided), -1), -1)
+    return _spectrum(_parts(frames), length, onesided, is_windowed=window is not None)
 
 
 @rule("MelWeightMatrix")
