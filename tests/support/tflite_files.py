@@ -183,6 +183,25 @@ def reference(path, *arrays):
     return [interpreter.get_tensor(details["index"]) for details in interpreter.get_output_details()]
 
 
+def integer_lstm(g, cell_bits=4, shape=(3, 12, 7), size=19, **options):
+    """Adds an input and an LSTM of 8-bit tensors, whose 16-bit cell has that many bits before the point."""
+    x, hidden = g.input(shape, "int8", (0.02, 9)), (0.006, -11)
+    rows = shape[1 if options.get("timeMajor") else 0], size
+    states = g.tensor("h", rows, "int8", hidden), g.tensor("c", rows, "int16", (2.0 ** (cell_bits - 15), 0))
+    for state in states:
+        g.main.tensors[state].isVariable = True
+    weights = [
+        g.constant(g.random((size, depth), "int8"), (g.rng.uniform(0.002, 0.01), 0))
+        for depth in [shape[2]] * 4 + [size] * 4
+    ]
+    biases = [g.constant(g.random(size, "int32") * 99, (1e-4, 0)) for _ in range(4)]
+    operands = x, *weights, *[None] * 3, *biases, None, None, *states, *[None] * 4
+    y = g.UNIDIRECTIONAL_SEQUENCE_LSTM(*operands, fusedActivationFunction=4, quant=hidden, **options)
+    unused = [g.tensor(f"gate{gate}", [0], "float32") for gate in range(4)]
+    g.main.operators[-1].intermediates = [*unused, g.tensor("hidden", [0], "int8", hidden)]
+    return y
+
+
 def conv1d(path, layers=1, shape=(1, 1, 16, 16), per_channel=True):
     """Quantised Conv1Ds of three taps, wrapped in shape ops as TensorFlow converts Keras's. The input is uint8.
 

@@ -10,7 +10,6 @@ from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
 import tvm
 
 from relayx.errors import Error
@@ -38,7 +37,7 @@ def from_tflite(path: Path, inputs: Inputs, keeps_state: bool) -> tvm.IRModule:
             params = [tensor.held for _, tensor in pairs if tensor.held]
             kept = {input_name(f"{x.name}.{i}"): x for i, x in graph.tensors.items() if x.is_variable and keeps_state}
             for name, tensor in kept.items():
-                tensor.held = variables.declare(Input(name, tensor.shape, tensor.dtype), np.zeros((), tensor.dtype))
+                tensor.held = variables.declare(Input(name, tensor.shape, tensor.dtype), tensor.reset_value)
             walk = Walk(file, Resources(graph, variables if keeps_state else None))
             results = walk.main(graph, obstacles, any(item.shape != tensor.shape for item, tensor in pairs))
             for name, tensor in kept.items():

@@ -51,6 +51,7 @@ class Operator:
     options: Options
     native: Any
     code: str  # of a custom op
+    intermediates: list[int]  # tensors without values, which hold the scales inside a fused op
 
 
 @dataclass(frozen=True)
@@ -106,16 +107,17 @@ def _graph(content: bytes, model: Any, main: Any) -> Graph:
     operators = []
     for native in map(main.Operators, range(main.OperatorsLength())):
         inputs, outputs = used(native, "Inputs"), used(native, "Outputs")
+        inner = used(native, "Intermediates")
         kind = _item(model, "OperatorCodes", native.OpcodeIndex())
         op, code = _op_name(kind), (kind.CustomCode() or b"").decode(errors="replace")
         op = custom_name(code) if op == "CUSTOM" else op
         layer = tensors[outputs[0]].name if outputs else op
-        operators.append(Operator(op, layer, inputs, outputs, _options(native), native, code))
+        operators.append(Operator(op, layer, inputs, outputs, _options(native), native, code, inner))
     if not main.OutputsLength() and not any(operator.op == "ASSIGN_VARIABLE" for operator in operators):
         raise ValueError("no outputs")
     graph = Graph(tensors, operators, used(main, "Inputs"), used(main, "Outputs"), model, main)
-    inner = {index for operator in operators for index in operator.outputs}.difference(graph.outputs)
-    for index in tensors.keys() - inner:
+    computed = {index for operator in operators for index in operator.outputs}.difference(graph.outputs)
+    for index in tensors.keys() - computed:
         if tensors[index].dtype == COMPLEX:
             tensors[index].unsupported = f"the type {COMPLEX} as an input, a result or a weight"
     readers = Counter([*graph.outputs, *(index for operator in operators for index in operator.inputs)])

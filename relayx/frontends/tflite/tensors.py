@@ -74,6 +74,11 @@ class Tensor:
     def has_one_scale(self) -> bool:
         return self.is_quantised and len(self.scales) == len(self.zeros) == 1 and 0 < self.scales[0] < np.inf
 
+    @property
+    def reset_value(self) -> np.ndarray:
+        """The scalar that fills a variable tensor at first. It stands for 0."""
+        return np.array(self.zero if self.is_quantised else 0, self.dtype)
+
     def clamp(self, bounds: Bounds) -> tuple[int, int]:
         """Quantises real bounds to the tensor's integers."""
         if bounds == UNBOUNDED:

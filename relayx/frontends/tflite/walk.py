@@ -110,7 +110,8 @@ class Walk:
             elif stock.takes(operator.op, inputs) or operator.op not in RULES:
                 results = [stock.convert(graph, operator)]
             else:
-                results = RULES[operator.op](inputs, outputs, operator.options)
+                inner = [graph.tensors[index] for index in operator.intermediates if index in graph.tensors]
+                results = RULES[operator.op](inputs, outputs, operator.options, inner)
             for value, tensor in zip(results, outputs, strict=True):
                 if value.dtype != tensor.dtype:
                     raise Error(f"it would yield {value.dtype} where the file has {tensor.dtype}: convert it again")

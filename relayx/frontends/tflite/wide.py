@@ -22,7 +22,7 @@ _FLOAT_FORMS: dict[str, Callable[..., Value]] = {
 
 def takes(operator: Operator, tensors: Sequence[Tensor | None]) -> bool:
     """Returns whether an op computes with 16-bit activations. One that only moves them needs no scale."""
-    is_wide = any(x and x.dtype == "int16" and x.scales.any() for x in tensors)
+    is_wide = any(x and x.dtype == "int16" and x.scales.any() and not x.is_variable for x in tensors)
     return is_wide and operator.op in RULES and not RULES[operator.op].takes_values
 
 

@@ -1,12 +1,14 @@
 """TFLite's variables in a session, against an interpreter that is invoked again and again."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from ai_edge_litert.interpreter import Interpreter, OpResolverType
 
 import relayx
 from tests.support.ir import assert_close
-from tests.support.tflite_files import TFLite
+from tests.support.tflite_files import TFLite, integer_lstm
 
 
 def resource_variables(g):
@@ -49,7 +51,7 @@ def written(build, folder):
     return g, path
 
 
-@pytest.mark.parametrize(("build", "count"), [(resource_variables, 3), (lstm, 3)])
+@pytest.mark.parametrize(("build", "count"), [(resource_variables, 3), (lstm, 3), (partial(integer_lstm, size=5), 4)])
 def test_a_session_equals_an_interpreter(tmp_path, build, count):
     g, path = written(build, tmp_path)
     model = relayx.compile(path, state="auto")

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 import relayx
 from tests.support.ir import assert_close
 from tests.support.loading import refusal
-from tests.support.tflite_files import RELU, SAME, TFLite, reference
+from tests.support.tflite_files import RELU, SAME, TFLite, integer_lstm, reference
 
 
 def written(g, folder, *outputs):
@@ -45,6 +45,12 @@ def test_the_fused_lstm(tmp_path, is_hybrid):
     operands = x, *outer, *inner, *[None] * 3, *biases, None, None, *states
     y = g.UNIDIRECTIONAL_SEQUENCE_LSTM(*operands, fusedActivationFunction=4, cellClip=0.8)
     g.check(tmp_path, y, runs=2, tolerance=1e-2 if is_hybrid else 2e-5)
+
+
+@pytest.mark.parametrize(("cell_bits", "options"), [(6, {"cellClip": 1.5}), (0, {"timeMajor": True})])
+def test_the_integer_lstm(tmp_path, cell_bits, options):
+    g = TFLite(cell_bits)
+    g.check(tmp_path, integer_lstm(g, cell_bits, **options))
 
 
 @pytest.mark.parametrize("limit", [None, 3], ids=["loop", "unrolled"])
@@ -125,7 +131,11 @@ def test_suppression(tmp_path):
     boxes, scores, thresholds = g.input((20, 4)), g.input((20,)), np.float32([0.2, -0.5, 0])
     few = g.NON_MAX_SUPPRESSION_V4(boxes, scores, np.int32(5), *thresholds[:2], dtype=["int32"] * 2)
     many = g.NON_MAX_SUPPRESSION_V5(boxes, scores, np.int32(23), *thresholds, dtype=["int32", "float32", "int32"])
-    g.check(tmp_path, *few, *many, runs=5)
+    soft = [
+        g.NON_MAX_SUPPRESSION_V5(boxes, scores, np.int32(most), *np.float32(rest), dtype=["int32", "float32", "int32"])
+        for most, *rest in [(23, 0.3, -0.5, 0.1), (6, 1, 0.2, 0.02)]
+    ]
+    g.check(tmp_path, *few, *many, *soft[0], *soft[1], runs=20)
 
 
 def test_spectra_and_scatters(tmp_path):

@@ -29,7 +29,7 @@ from relayx.frontends.common.extensions.registry import extension
 _LANES, _DEPTH, _ROWS = 16, 8, 4
 
 
-def _spans(e: CpuBuilder, extent: int, width: int) -> Iterator[tuple[Any, int]]:
+def spans(e: CpuBuilder, extent: int, width: int) -> Iterator[tuple[Any, int]]:
     """Yields the start and the width of the whole spans inside a loop over them, and then those of the rest."""
     if extent >= width:
         with e.for_loop(extent // width) as i:
@@ -38,7 +38,7 @@ def _spans(e: CpuBuilder, extent: int, width: int) -> Iterator[tuple[Any, int]]:
         yield tir.const(extent - extent % width, "int32"), extent % width
 
 
-def _vector(start: Any, lanes: int) -> Any:
+def vector(start: Any, lanes: int) -> Any:
     return tir.Ramp(start, tir.const(1, "int32"), lanes) if lanes > 1 else start
 
 
@@ -58,18 +58,18 @@ class _Step:
     def multiply(self, state: Array, gates: range) -> None:
         """Sets the sums of these gates to the state times their weights, plus their bias."""
         e, offset, extent = self.e, gates.start * self.size, len(gates) * self.size
-        for start, lanes in _spans(e, extent, _LANES):
+        for start, lanes in spans(e, extent, _LANES):
             for row in range(self.rows):
-                bias = self._bias[self.side, _vector(offset + start, lanes)]
-                self._sums[_vector(row * self._width + offset + start, lanes)] = bias
+                bias = self._bias[self.side, vector(offset + start, lanes)]
+                self._sums[vector(row * self._width + offset + start, lanes)] = bias
         most = _DEPTH if self.rows > 1 else _DEPTH // 2
-        for top, depth in _spans(e, self.size, most):
+        for top, depth in spans(e, self.size, most):
             if depth == most:
                 top = e.let(tir.Select((self.time & 1) == 0, top, self.size - self.size % most - most - top))
-            for start, lanes in _spans(e, extent, _LANES):
-                taps = [e.let(self._weights[self.side, top + k, _vector(offset + start, lanes)]) for k in range(depth)]
+            for start, lanes in spans(e, extent, _LANES):
+                taps = [e.let(self._weights[self.side, top + k, vector(offset + start, lanes)]) for k in range(depth)]
                 for row in range(self.rows):
-                    place = _vector(row * self._width + offset + start, lanes)
+                    place = vector(row * self._width + offset + start, lanes)
                     total = self._sums[place]
                     for k, tap in enumerate(taps):
                         total = broadcast(state[row * self.size + top + k], lanes) * tap + total
@@ -78,14 +78,14 @@ class _Step:
     def units(self, is_running: Callable[[Any], Any]) -> Iterator[tuple[Any, Callable[[int], tuple[Any, Any]]]]:
         """Loops over the vectors of hidden units. Yields their index in a state, and a reader of a gate's two terms."""
         with self.e.for_loop(self.rows) as row, self.e.when(is_running(row)):
-            for start, lanes in _spans(self.e, self.size, _LANES):
+            for start, lanes in spans(self.e, self.size, _LANES):
 
                 def terms(gate: int, start: Any = start, lanes: int = lanes) -> tuple[Any, Any]:
                     column = gate * self.size + start
-                    outer = self._x[self.time, self.first + row, self.side, _vector(column, lanes)]
-                    return outer, self._sums[_vector(row * self._width + column, lanes)]
+                    outer = self._x[self.time, self.first + row, self.side, vector(column, lanes)]
+                    return outer, self._sums[vector(row * self._width + column, lanes)]
 
-                yield _vector(row * self.size + start, lanes), terms
+                yield vector(row * self.size + start, lanes), terms
 
 
 _Units = Callable[[], Iterator[tuple[Any, Callable[[int], tuple[Any, Any]]]]]

@@ -1,5 +1,6 @@
 """The kernels that pick elements by their values."""
 
+import math
 from typing import Any
 
 from relayx.backends.toolkit.builder import CpuBuilder
@@ -59,6 +60,39 @@ def suppress(e: CpuBuilder, boxes: Array, scores: Array, limit: Array, threshold
             state[end], state[done] = state[end] + 1, rank + 1
         with e.for_loop(count) as place, e.when(place >= state[done]):
             kept[(*row, place)] = -1
+
+
+@extension(
+    "relayx.soft_non_max_suppression", 4, lambda boxes, scores, *_: [TensorType(scores.shape, "int32"), scores, scores]
+)
+def suppress_softly(e: CpuBuilder, *arrays: Array) -> None:
+    """Lists the boxes that Gaussian soft suppression keeps, and then -1s; their scores, and then 0s; and a work area.
+
+    `boxes` is (1, box, 4), with the low corner first, and `limit` holds the most boxes to keep. `settings` holds the
+    score to exceed, the overlap that removes a box, and sigma. A kept box scales the score of each other one by
+    exp(-overlap^2 / (2 sigma)), unless sigma is 0. That raises a negative score, but not its rank.
+    """
+    boxes, scores, limit, settings, kept, final, current = arrays
+    zero, first = tir.const(0, "float32"), tir.const(0, "int32")
+    e.check(settings[2] >= zero, "the sigma of a soft suppression is negative; check the inputs")
+    scale = e.let(tir.Select(settings[2] > zero, tir.const(-0.5, "float32") / settings[2], zero))
+    with e.for_loop(scores.size) as box:
+        kept[box], final[box], current[box] = -1, 0, scores[box]
+    with scratch(e, 1, "int32") as best, scratch(e, 1, "float32") as top:
+        best[0] = 0
+        # TVM 0.19 takes a condition on a load to hold for the whole block, whatever is stored meanwhile.
+        with e.for_loop(scores.size) as rank, e.when(tir.all(rank < limit[0], e.let_opaque(best[0]) >= 0)):
+            best[0], top[0] = -1, settings[0]
+            with e.for_loop(scores.size) as box, e.when(tir.all(current[box] > top[0], scores[box] > top[0])):
+                best[0], top[0] = box, tir.min(current[box], scores[box])
+            with e.when(best[0] >= 0):
+                kept[rank], final[rank] = best[0], current[best[0]]
+                current[best[0]] = -math.inf
+                with e.for_loop(scores.size) as box, e.when(current[box] > settings[0]):
+                    overlap = e.let(_overlap(e, boxes, first, best[0], box))
+                    current[box] = current[box] * tir.exp(scale * overlap * overlap)
+                    with e.when(overlap >= settings[1]):
+                        current[box] = -math.inf
 
 
 def _overlap(e: CpuBuilder, boxes: Array, image: Any, first: Any, second: Any) -> Any:

@@ -42,3 +42,11 @@ def suppress(boxes: Value, scores: Value, limit: Value, least_score: Value, most
     thresholds = tk.concat([tk.reshape(x, [1]).astype("float32") for x in (least_score, most_overlap)], 0)
     boxes = tk.conformed(boxes.astype("float32"), [images, count, 4])
     return kernels.suppress(boxes, scores.astype("float32"), limit, thresholds)[0]
+
+
+def suppress_softly(boxes: Value, scores: Value, limit: Value, *settings: Value) -> list[Value]:
+    """Applies the op `relayx.soft_non_max_suppression`, and returns the indices and the scores of the boxes kept."""
+    if scores.rank != 1:
+        raise tk.invalid(f"the boxes {boxes} do not fit the scores {scores}")
+    boxes, numbers = tk.conformed(boxes, [1, tk.extent(scores, 0), 4]), [tk.reshape(x, [1]) for x in settings]
+    return kernels.suppress_softly(boxes, scores, tk.reshape(limit, [1]), tk.concat(numbers, 0))[:2]

@@ -25,17 +25,18 @@ def best_boxes(
     boxes: Value, scores: Value, limit: Value, overlap: Value, least_score: Value, sigma: Value | None = None
 ) -> list[Value]:
     """Returns the boxes' indices, their scores if there is a `sigma`, and their count. Equal overlap suppresses."""
-    if sigma and tk.fixed(sigma, "soft_nms_sigma").any():
-        raise tk.unsupported("soft suppression")
     first, second = tk.narrow(boxes, 1, 0, 2), tk.narrow(boxes, 1, 2, 4)
-    ordered = tk.concat([tk.minimum(first, second), tk.maximum(first, second)], 1)
-    bound = constant(np.nextafter(tk.fixed(overlap, "iou_threshold"), np.float32(-np.inf)))
-    kept = selection.suppress(tk.unsqueeze(ordered, 0), tk.unsqueeze(scores, 0, 1), limit, least_score, bound)
+    ordered = tk.unsqueeze(tk.concat([tk.minimum(first, second), tk.maximum(first, second)], 1), 0)
+    if overlap.array is not None and (not sigma or sigma.array == 0):
+        bound = constant(np.nextafter(overlap.array, np.float32(-np.inf)))
+        kept = tk.squeeze(selection.suppress(ordered, tk.unsqueeze(scores, 0, 1), limit, least_score, bound), 0, 1)
+        own = tk.take(tk.concat([scores.like([0]), scores], 0), kept + 1, 0)
+    else:
+        kept, own = selection.suppress_softly(ordered, scores, limit, least_score, overlap, sigma or scores.like(0))
     places = tk.minimum(tk.positions(*tk.unpack(tk.reshape(limit, [1]), "max_output_size")), tk.extent(boxes, 0))
-    kept = tk.take(tk.concat([tk.squeeze(kept, 0, 1), kept.like([-1])], 0), places, 0)
+    kept, own = (tk.take(tk.concat([x, x.like([fill])], 0), places, 0) for x, fill in ((kept, -1), (own, 0)))
     count = tk.reduce("Sum", (kept >= 0).astype("int32"), [0], keepdims=0)
-    own = [tk.take(tk.concat([scores.like([0]), scores], 0), kept + 1, 0)] if sigma else []
-    return [tk.maximum(kept, 0), *own, count]
+    return [tk.maximum(kept, 0), *([own] if sigma else []), count]
 
 
 @custom("TFLite_Detection_PostProcess")

@@ -1,8 +1,9 @@
 """The table of rules.
 
 A rule takes an op's inputs by position and its options by name. An option that is set, and that the rule does
-not name, is refused. A rule may also ask for `op`, for `outputs`, and for `out`, the first of those. The options of a
-custom op are a FlexBuffer, unless its rule asks for them as the 32-bit `words` of a struct.
+not name, is refused. A rule may also ask for `op`, for `outputs`, for `out`, the first of those, and for
+`intermediates`. The options of a custom op are a FlexBuffer, unless its rule asks for them as the 32-bit `words` of
+a struct.
 """
 
 import inspect
@@ -33,7 +34,13 @@ class Rule:
     function: Callable[..., Any]
     takes_values: bool
 
-    def __call__(self, inputs: Sequence[Tensor | None], outputs: Sequence[Tensor], options: Options) -> list[Value]:
+    def __call__(
+        self,
+        inputs: Sequence[Tensor | None],
+        outputs: Sequence[Tensor],
+        options: Options,
+        intermediates: Sequence[Tensor] = (),
+    ) -> list[Value]:
         names = inspect.signature(self.function).parameters
         if "words" in names:
             options = Options(
@@ -44,7 +51,13 @@ class Rule:
             options = Options(values, frozenset(key for key in values if not key.startswith("_")))
         if unknown := options.set - _REDUNDANT - set(names):
             raise tk.unsupported(f"its option {min(unknown)!r}")
-        offered = {**options.values, "op": self.op, "out": outputs[0], "outputs": outputs}
+        offered = {
+            **options.values,
+            "op": self.op,
+            "out": outputs[0],
+            "outputs": outputs,
+            "intermediates": intermediates,
+        }
         operands = [x.value if x and self.takes_values else x for x in inputs]
         result = self.function(*operands, **{name: value for name, value in offered.items() if name in names})
         return [result] if isinstance(result, Value) else list(result)
