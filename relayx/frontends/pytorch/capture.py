@@ -20,7 +20,7 @@ from relayx.frontends.pytorch.isolation import Sandbox
 from relayx.frontends.pytorch.object_graph import arrays_in, is_code, walk
 from relayx.frontends.pytorch.program import ROOT, Program, declare, dtype_of, user_inputs
 from relayx.frontends.pytorch.scripted import Scripted
-from relayx.frontends.pytorch.selections import assuming_elements, symbolic_lengths
+from relayx.frontends.pytorch.selections import assuming_elements, place_of, symbolic_lengths
 from relayx.frontends.pytorch.support import stateful
 from relayx.frontends.pytorch.taint import StateRead
 
@@ -187,7 +187,7 @@ def _export(model: _Flat, examples: list[torch.Tensor], inputs: list[Input]) -> 
         raise stateful(read.name) from None
     except GuardOnDataDependentSymNode as error:
         raise Error(
-            "the model's control flow or shapes depend on the values in a tensor: "
+            f"the model's control flow or shapes depend on the values in a tensor{place_of(error)}: "
             "use torch.where or torch.cond there, or pass a torch.jit.trace of one path"
         ) from error
     except Exception as error:

@@ -2,8 +2,10 @@
 
 import sys
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from pathlib import Path
+from types import FrameType
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from torch._guards import detect_fake_mode
 from torch._library.simple_registry import singleton
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
+_TRACERS = ("torch", "relayx")
 #: These branch on the number of boxes only to save time: the side for a false condition is right for any number.
 _SHORT_CUTS = {("torchvision.ops.boxes", name) for name in ("batched_nms", "_batched_nms_coordinate_trick")}
 
@@ -42,7 +45,7 @@ def _length(x: Any) -> Any:
 def symbolic_lengths(root: torch.nn.Module) -> Iterator[None]:
     """Shadows `len` meanwhile in the files that define a model's layers, since Python's own must return an int."""
     names = {type(layer).__module__ for layer in root.modules()} & sys.modules.keys()
-    scopes = [vars(sys.modules[name]) for name in names if name.partition(".")[0] not in ("torch", "relayx")]
+    scopes = [vars(sys.modules[name]) for name in names if name.partition(".")[0] not in _TRACERS]
     scopes = [scope for scope in scopes if scope.setdefault("len", _length) is _length]
     try:
         yield
@@ -83,5 +86,19 @@ def assuming_elements(inputs: Sequence[torch.Tensor]) -> Iterator[None]:
 
 def _caller() -> tuple[str, str]:
     """Returns the module and the name of the function that has asked torch for a condition's value."""
-    callers = ((frame.f_globals.get("__name__", ""), frame.f_code.co_name) for frame, _ in traceback.walk_stack(None))
-    return next((module, name) for module, name in callers if module.partition(".")[0] not in ("torch", "relayx"))
+    frame, _ = _models_own(traceback.walk_stack(None))[0]
+    return frame.f_globals.get("__name__", ""), frame.f_code.co_name
+
+
+def place_of(error: Exception) -> str:
+    """Returns the clause that names the innermost line of the model's own code in an error's traceback, if any."""
+    places = [
+        f", in {frame.f_code.co_name} ({Path(frame.f_code.co_filename).name}, line {line})"
+        for frame, line in _models_own(traceback.walk_tb(error.__traceback__))
+    ]
+    return places[-1] if places else ""
+
+
+def _models_own(frames: Iterable[tuple[FrameType, int]]) -> list[tuple[FrameType, int]]:
+    """Returns the frames, with their lines, that are neither torch's nor relayx's."""
+    return [item for item in frames if item[0].f_globals.get("__name__", "").partition(".")[0] not in _TRACERS]

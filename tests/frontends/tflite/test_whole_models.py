@@ -33,18 +33,20 @@ def test_sparse_weights_in_blocks(tmp_path):
     g.check(tmp_path, g.FULLY_CONNECTED(g.input((2, 6)), g.DENSIFY(weights), None), runs=1)
 
 
-@pytest.mark.parametrize("is_hybrid", [False, True])
-def test_the_fused_lstm(tmp_path, is_hybrid):
+@pytest.mark.parametrize("stored", ["float32", "int8", "uint8"])
+def test_the_fused_lstm(tmp_path, stored):
     g = TFLite()
     x, states = g.input((2, 12, 3)), [g.tensor(name, (2, 5), "float32") for name in "hc"]
     for state in states:
         g.main.tensors[state].isVariable = True
     outer, inner, biases = ([g.random(shape, "float32") for _ in range(4)] for shape in [(5, 3), (5, 5), 5])
-    if is_hybrid:
+    if stored != "float32":
         outer, inner = ([g.constant(g.random(w.shape, "int8") // 2, (0.01, 0)) for w in ws] for ws in (outer, inner))
+        for index in (*outer, *inner) if stored == "uint8" else ():
+            g.main.tensors[index].type = schema.TensorType.UINT8
     operands = x, *outer, *inner, *[None] * 3, *biases, None, None, *states
     y = g.UNIDIRECTIONAL_SEQUENCE_LSTM(*operands, fusedActivationFunction=4, cellClip=0.8)
-    g.check(tmp_path, y, runs=2, tolerance=1e-2 if is_hybrid else 2e-5)
+    g.check(tmp_path, y, runs=2, tolerance=2e-5 if stored == "float32" else 1e-2)
 
 
 @pytest.mark.parametrize(("cell_bits", "options"), [(6, {"cellClip": 1.5}), (0, {"timeMajor": True})])

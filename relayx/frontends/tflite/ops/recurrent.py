@@ -12,7 +12,6 @@ from relayx.frontends.common.extensions.integer_recurrence import GATE_BITS
 from relayx.frontends.common.ops import recurrent
 from relayx.frontends.common.ops.linear import matmul, swapped
 from relayx.frontends.common.values import Value, constant
-from relayx.frontends.tflite.ops.arithmetic import real
 from relayx.frontends.tflite.ops.registry import rule
 from relayx.frontends.tflite.tensors import Tensor
 from relayx.rules.quantized.fixed_point import Multiplier, narrowed, rescale
@@ -24,8 +23,10 @@ _GATES = (0, 3, 1, 2)
 
 
 def _real(weights: Tensor) -> Value:
-    """Dequantises int8 weights. LiteRT would round the activations to 8 bits too."""
-    return weights.centred("float32") * weights.spread(weights.scales) if weights.dtype == "int8" else real(weights)[0]
+    """Dequantises 8-bit weights, which are signed even if an old file says uint8. LiteRT rounds the activations too."""
+    if not weights.is_quantised:
+        return weights.value
+    return weights.value.astype("int8").astype("float32") * weights.spread(weights.scales)
 
 
 @rule("UNIDIRECTIONAL_SEQUENCE_LSTM")
