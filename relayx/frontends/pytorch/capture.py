@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch import nn
 from torch.export import Dim, ExportedProgram
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
+from torch.nn.utils.rnn import PackedSequence
 from torch.utils import _pytree as pytree
 
 from relayx.errors import Error, summary
@@ -191,6 +193,11 @@ def _export(model: _Flat, examples: list[torch.Tensor], inputs: list[Input]) -> 
             "use torch.where or torch.cond there, or pass a torch.jit.trace of one path"
         ) from error
     except Exception as error:
+        frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+        if any(isinstance(x, PackedSequence) for frame in frames for x in frame.f_locals.values()):
+            raise Error(
+                f"torch.export cannot trace a packed sequence{place_of(error)}: pass a torch.onnx.export of the model"
+            ) from error
         raise Error(
             f"the model cannot be traced on {listed(inputs)}: {summary(error)}; "
             "check the ranks, shapes and dtypes in `inputs`"

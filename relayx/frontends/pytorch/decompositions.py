@@ -24,6 +24,7 @@ aten = torch.ops.aten
 _OPTIONAL = """
     addmv dist narrow_copy permute_copy view_copy unbind_copy native_batch_norm _batch_norm_no_update _addmm_activation
 """
+_SCALARS = (torch.SymInt, torch.SymBool, int, type(None))
 _RECURRENT = {
     aten.lstm.input: register_lstm_while_loop_decomposition,
     aten.gru.input: register_gru_while_loop_decomposition,
@@ -41,11 +42,24 @@ def decomposed(exported: ExportedProgram) -> ExportedProgram:
     exported.graph_module.recompile()
     try:
         with _any_length(exported):
-            return exported.run_decompositions(dict(_table()))
+            return _without_layout_checks(exported.run_decompositions(dict(_table())))
     except RuntimeError as error:
         if found := re.match(rf"Constant (?:{ROOT}\.)?(\S+) is mutated", str(error)):
             raise stateful(found[1]) from error
         raise
+
+
+def _without_layout_checks(exported: ExportedProgram) -> ExportedProgram:
+    """Removes the assertions on where a view lies in memory, which torch makes of a slice whose bounds are data."""
+    for node in calls(exported):
+        if node.target in (aten.sym_storage_offset.default, aten.sym_stride.int):
+            readers = [node]
+            for reader in readers:
+                readers += [user for user in reader.users if user not in readers]
+            if all(x.op == "call_function" and isinstance(x.meta.get("val"), _SCALARS) for x in readers):
+                for reader in sorted(readers, reverse=True):
+                    reader.graph.erase_node(reader)
+    return exported
 
 
 @contextmanager

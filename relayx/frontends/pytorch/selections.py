@@ -95,6 +95,7 @@ def place_of(error: Exception) -> str:
     places = [
         f", in {frame.f_code.co_name} ({Path(frame.f_code.co_filename).name}, line {line})"
         for frame, line in _models_own(traceback.walk_tb(error.__traceback__))
+        if not frame.f_code.co_filename.startswith("<")
     ]
     return places[-1] if places else ""
 

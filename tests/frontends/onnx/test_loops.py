@@ -126,6 +126,37 @@ def test_a_loop_reads_one_sequence_and_appends_to_another():
         assert_close(model(x), reference(source, {"x": x}))
 
 
+@slow_on_relay
+def test_sequences_whose_tensors_differ_in_length():
+    """The repeats are how PyTorch exports `repeat_interleave`."""
+    source = parse("""g (float[2, n] x, int64[m] repeats) => (y, last, square)
+    <bool go = {1}, int64 three = {3}, int64 end = {-1}, int64[1] one = {1}> {
+        chunks = SplitToSequence<axis = 1>(x, three)
+        length = Shape(repeats)
+        ones = ConstantOfShape<value = int64[1] {1}>(length)
+        counts = SplitToSequence(repeats, ones)
+        count = SequenceLength(chunks)
+        start = SequenceConstruct(x)
+        none = SequenceEmpty()
+        all, even = Loop(count, go, start, none) <body = b (int64 i, bool c, so_far, others) => (c, more, same) {
+            chunk = SequenceAt(chunks, i)
+            times = SequenceAt(counts, i)
+            tiles = Concat<axis = 0>(one, times)
+            longer = Tile(chunk, tiles)
+            more = SequenceInsert(so_far, longer)
+            zero = Sub(times, times)
+            first = Slice(chunk, zero, one, one)
+            same = SequenceInsert(others, first)
+        }>
+        y = ConcatFromSequence<axis = -1>(all)
+        last = SequenceAt(all, end)
+        square = ConcatFromSequence<axis = 1, new_axis = 1>(even)
+    }""")
+    model = relayx.compile(source)
+    for feed in ({"x": floats(2, n), "repeats": np.array(repeats)} for n, repeats in [(2, [3]), (10, [2, 0, 1, 4])]):
+        assert_close(model(**feed), reference(source, feed))
+
+
 def test_sequences_of_a_known_length():
     text = """g (float[2, 5] x) => (y, z) <int64 two = {2}, int64 first = {0}> {
         parts = SplitToSequence<axis = 1>(x, two)

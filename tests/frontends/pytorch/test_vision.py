@@ -103,4 +103,12 @@ def test_branches_on_whether_a_selection_is_empty():
     agree(model, select, x / 4)
     with pytest.raises(relayx.Error, match="the model's assertions"):
         model(-x.abs())
-    assert "depend on the values" in refusal(Function(lambda x: x if x[x > 0].shape[0] > 2 else -x), (x,))
+    branch = Function(lambda x: x if x[x > 0].shape[0] > 2 else -x)
+    assert "depend on the values in a tensor, in <lambda> (test_vision.py, line" in refusal(branch, (x,))
+
+
+def test_a_crop_whose_bounds_are_data():
+    crop, x = Function(lambda x, box: x[box[0] : box[2], box[1] : box[3]] * 2), torch.randn(6, 7)
+    model = relayx.compile(crop, (x, torch.tensor([1, 2, 4, 7])))
+    for box in ([1, 2, 4, 7], [-2, 0, 9, -1], [3, 1, 2, 2]):
+        agree(model, crop, x, torch.tensor(box))

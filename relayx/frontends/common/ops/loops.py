@@ -7,7 +7,7 @@ steps, and copies each row of a stacked output a logarithmic number of times.
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from relayx.errors import Error
@@ -22,6 +22,11 @@ MAX_UNROLLED = 64
 _LEVELS = 48
 
 
+@dataclass(eq=False)
+class Rows(Value):
+    """An output of a step that is any number of rows of the loop's output, rather than one row."""
+
+
 def while_loop(body: Body, going: Value, state: Sequence[Value], captured: Sequence[Value]) -> list[Value]:
     """Runs `body(*state, *captured)` while `going` is true, and returns the last state and then the stacked outputs.
 
@@ -30,15 +35,16 @@ def while_loop(body: Body, going: Value, state: Sequence[Value], captured: Seque
     """
     importer, count = IMPORTER.get(), len(state)
     passed = [x for x in dict.fromkeys(captured) if x.array is None]
-    step = _step_function(body, state, captured, passed)
-    stacks = [replace(kind, shape=(None, *(kind.shape or ()))) for kind in step.results[1 + count :]]
+
+    def with_rows(*operands: Value) -> list[Value]:
+        results = body(*operands)
+        return results[: 1 + count] + [x if isinstance(x, Rows) else tk.unsqueeze(x, 0) for x in results[1 + count :]]
+
+    step = _step_function(with_rows, state, captured, passed)
+    stacks = [replace(kind, shape=(None, *(kind.shape or ())[1:])) for kind in step.results[1 + count :]]
     run = Function(f"{step.name}s", [Input("level", (), "int32"), *step.params], [*step.results[: 1 + count], *stacks])
 
     def steps(level: Value, *operands: Value) -> list[Value]:
-        def one() -> list[Value]:
-            results = importer.call(step, operands)
-            return results[: 1 + count] + [tk.unsqueeze(row, 0) for row in results[1 + count :]]
-
         def two() -> list[Value]:
             first = importer.call(run, [below := level - 1, *operands])
 
@@ -49,7 +55,7 @@ def while_loop(body: Body, going: Value, state: Sequence[Value], captured: Seque
 
             return branch(first[0], then_branch=rest, else_branch=lambda: first)
 
-        return branch(level > 0, then_branch=two, else_branch=one)
+        return branch(level > 0, then_branch=two, else_branch=lambda: importer.call(step, operands))
 
     def never() -> list[Value]:
         extents = _extents_by_name(step.params, [*state, *passed])

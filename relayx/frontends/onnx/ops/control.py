@@ -1,13 +1,13 @@
 """Loop, Scan, and the test for an optional input."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 from relayx.frontends.common import toolkit as tk
 from relayx.frontends.common.ops import loops
 from relayx.frontends.common.values import Value, constant
 from relayx.frontends.onnx.ops.registry import Subgraph, rule
-from relayx.frontends.onnx.ops.sequences import TensorList
+from relayx.frontends.onnx.ops.sequences import Pieces, TensorList, joined
 
 #: The most steps of a loop over constants that are computed at load.
 _MAX_FOLDED = 4096
@@ -36,44 +36,77 @@ def loop(trips: Value | None, condition: Value | None = None, *initial: Value, b
     rolled = partial(_rolled, first=len(rows), limit=limit, going=going, has_condition=bool(condition))
     results = _with_sequences(rolled, body, state)
     later = results[len(state) :]
-    return results[: len(state)] + ([_joined(*pair) for pair in zip(stacks, later, strict=True)] if rows else later)
+    return results[: len(state)] + ([joined(*pair) for pair in zip(stacks, later, strict=True)] if rows else later)
 
 
 def _with_sequences(run: Callable[..., list[Value]], body: Subgraph, state: list[Value]) -> list[Value]:
-    """Runs a loop on tensors alone. A sequence that it reads is a stack, and what it appends is a stacked output."""
+    """Runs a loop on tensors alone. A sequence that it reads or appends to is a stack, or the two tensors of `Pieces`."""
     lists = {i: x for i, x in enumerate(state) if isinstance(x, TensorList)}
     tensors = [x for i, x in enumerate(state) if i not in lists]
+    read = [x.along(x.pieces.axis) if isinstance(x, TensorList) and x.pieces else x for x in body.captured]
+    axes: dict[int, int | None] = {}
 
     def convert(inputs: Sequence[Value], captured: Sequence[Value]) -> list[Value]:
-        given, own = iter(inputs[2:]), {i: TensorList(grows=object()) for i in lists}
-        pairs = zip(captured, body.captured, strict=True)
-        outer = [TensorList(stack=x) if isinstance(original, TensorList) else x for x, original in pairs]
+        given, own, parts = iter(inputs[2:]), {i: TensorList(grows=object()) for i in lists}, iter(captured)
+        outer = [_from_tensors(x, parts) for x in read]
         going, *results = body.reading(outer)(*inputs[:2], *(own.get(i) or next(given) for i in range(len(state))))
-        appended = []
+        appended: list[Value] = []
         for i in lists:
             if not (isinstance(grown := results[i], TensorList) and grown.grows is own[i].grows and grown.items):
                 raise tk.unsupported("a loop that carries a sequence and does not append to it")
-            appended.append(tk.stack(grown.items, 0))
+            axis = axes[i] = _varying_axis(grown.items, captured, inputs)
+            if axis is None:
+                appended.append(tk.stack(grown.items, 0))
+            else:
+                pieces = TensorList(items=grown.items).along(axis)
+                rows = pieces.rows
+                appended += [loops.Rows(rows.shape, rows.dtype, rows.expr, rows.array), pieces.sizes]
         return [going, *(x for i, x in enumerate(results) if i not in lists), *appended]
 
-    captured = [x.stacked() if isinstance(x, TensorList) else x for x in body.captured]
-    results = run(Subgraph(captured, convert), tensors)
-    stacks = [results.pop() for _ in lists][::-1]
-    for (i, before), stack in zip(lists.items(), stacks, strict=True):
-        steps, each, *sizes = tk.extents(stack)
-        rows = tk.reshape(stack, [steps * each, *sizes])
-        results.insert(
-            i,
-            TensorList(stack=_joined(before.stacked(), rows) if before.stack or before.items or before.grows else rows),
-        )
+    results, grown = run(Subgraph([part for x in read for part in _as_tensors(x)], convert), tensors), {}
+    for i, before in reversed(lists.items()):
+        steps, each, *sizes = tk.extents(stack := results.pop())
+        rows, is_first = tk.reshape(stack, [steps * each, *sizes]), before.is_listed and not before.items
+        if (axis := axes[i]) is None:
+            grown[i] = TensorList(stack=rows if is_first else joined(before.stacked(), rows))
+        else:
+            pieces = Pieces(results.pop(), rows, axis)
+            grown[i] = TensorList(pieces=pieces if is_first else before.along(axis).followed_by(pieces))
+    for i in lists:
+        results.insert(i, grown[i])
     return results
+
+
+def _as_tensors(x: Value | Pieces) -> list[Value]:
+    """Returns the tensors in which a captured value enters a loop."""
+    return [x.rows, x.sizes] if isinstance(x, Pieces) else [x.stacked() if isinstance(x, TensorList) else x]
+
+
+def _from_tensors(outer: Value | Pieces, parts: Iterator[Value]) -> Value:
+    if isinstance(outer, Pieces):
+        return TensorList(pieces=Pieces(next(parts), next(parts), outer.axis))
+    return TensorList(stack=next(parts)) if isinstance(outer, TensorList) else next(parts)
+
+
+def _varying_axis(items: Sequence[Value], captured: Sequence[Value], state: Sequence[Value]) -> int | None:
+    """Returns the one axis, if any, along which the tensors that a step appends may differ from those of other steps.
+
+    The extents of captured tensors do not change, and those of the state seldom do.
+    """
+    for steady in ([*captured, *state], captured):
+        known = {size for x in steady for size in x.shape}
+        columns = enumerate(zip(*(x.shape for x in items), strict=True))
+        axes = [i for i, (size, *rest) in columns if set(rest) - {size} or not (isinstance(size, int) or size in known)]
+        if axes:
+            return axes[0] if len(axes) == 1 else None
+    return None
 
 
 def _rolled(
     body: Subgraph, state: list[Value], first: int, limit: tk.Extent | None, going: Value, has_condition: bool
 ) -> list[Value]:
     """Runs the steps from `first` on as a real loop."""
-    may_stop = not going.array
+    may_stop, is_stack = not going.array, list[bool]()
 
     def step(index: Value, *operands: Value) -> list[Value]:
         nonlocal may_stop
@@ -81,6 +114,7 @@ def _rolled(
         following, *results = body.reading(captured)(index, constant(True), *operands[: len(state)])
         following = tk.reshape(following, []) if has_condition else constant(True)
         may_stop = may_stop or not following.array
+        is_stack[:] = [i >= len(state) and not isinstance(x, loops.Rows) for i, x in enumerate(results)]
         return [following & (index + 1 < end), index + 1, *results]
 
     end = constant(0).like(2**62 if limit is None else limit)
@@ -88,12 +122,7 @@ def _rolled(
     if may_stop or limit is None or tk.is_from_data(limit):
         return results
     count = limit - first if isinstance(limit, int) else tk.maximum(limit, 0)
-    return results[: len(state)] + [tk.reshape(x, [count, *tk.extents(x)[1:]]) for x in results[len(state) :]]
-
-
-def _joined(unrolled: Value, rolled: Value) -> Value:
-    """Appends the rows of a loop. If it never ran, its stack may not have their extents."""
-    return tk.concat([unrolled, tk.reshape(rolled, [tk.extent(rolled, 0), *tk.extents(unrolled)[1:]])], 0)
+    return [tk.reshape(x, [count, *tk.extents(x)[1:]]) if is_stack[i] else x for i, x in enumerate(results)]
 
 
 @rule("Scan")

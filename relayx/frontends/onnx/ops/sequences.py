@@ -1,6 +1,6 @@
 """Sequences inside a model, which exporters write for Python's lists. Only their tensors reach the IR."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from relayx.frontends.common import toolkit as tk
 from relayx.frontends.common.ops.indexing import gather
@@ -8,6 +8,7 @@ from relayx.frontends.common.ops.shapes import pieces, split_up
 from relayx.frontends.common.support import MAX_NODES
 from relayx.frontends.common.values import Value, constant
 from relayx.frontends.onnx.ops.registry import rule
+from relayx.frontends.onnx.ops.shapes import Filled
 
 #: The ops that make a sequence from tensors.
 SOURCES = frozenset({"SequenceEmpty", "SequenceConstruct", "SplitToSequence"})
@@ -15,27 +16,90 @@ SOURCES = frozenset({"SequenceEmpty", "SequenceConstruct", "SplitToSequence"})
 READERS = frozenset("SequenceAt SequenceErase SequenceInsert SequenceLength ConcatFromSequence Identity Loop".split())
 
 
+def axis_first(x: Value, axis: int) -> Value:
+    return tk.transpose(x, [axis, *(other for other in range(x.rank) if other != axis)])
+
+
+def _first_to(x: Value, axis: int) -> Value:
+    """Moves the first axis to that place."""
+    return tk.transpose(x, [*range(1, axis + 1), 0, *range(axis + 1, x.rank)])
+
+
+def joined(first: Value, later: Value) -> Value:
+    """Appends the rows of a loop. If it never ran, its output may not have their extents."""
+    return tk.concat([first, tk.reshape(later, [tk.extent(later, 0), *tk.extents(first)[1:]])], 0)
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """Any number of tensors that differ in their extent along `axis`, which `sizes` lists.
+
+    `rows` has them one after another, each with that axis first.
+    """
+
+    rows: Value
+    sizes: Value
+    axis: int
+
+    def item(self, position: Value) -> Value:
+        at = tk.positions(tk.extent(self.sizes, 0))
+        start = tk.reduce("Sum", tk.where(at < gather(at, position), self.sizes, 0), [0], keepdims=0)
+        return _first_to(tk.take(self.rows, tk.positions(gather(self.sizes, position)) + start, 0), self.axis)
+
+    def stacked(self) -> Value:
+        count, (total, *rest) = tk.extent(self.sizes, 0), tk.extents(self.rows)
+        each = constant(0).like(total) / tk.maximum(constant(0).like(count), 1)
+        others = tk.reduce("Sum", tk.where(self.sizes.equals(each), constant(0), 1), [0], keepdims=0)
+        [each] = tk.checked(others.equals(0), [each], "the tensors of a sequence differ in shape")
+        rows = tk.reshape(self.rows, [count, each, *rest])
+        return tk.transpose(rows, [0, *range(2, self.axis + 2), 1, *range(self.axis + 2, rows.rank)])
+
+    def followed_by(self, other: "Pieces") -> "Pieces":
+        return Pieces(joined(self.rows, other.rows), tk.concat([self.sizes, other.sizes], 0), self.axis)
+
+
 @dataclass(eq=False, kw_only=True)
 class TensorList(Value):
-    """The rows of `stack`, whose number may be dynamic, and then `items`."""
+    """The rows of `stack` or else the `pieces`, whose number may be dynamic, and then `items`."""
 
     shape: tuple[()] = ()
     dtype: str = "sequence"
     stack: Value | None = None
+    pieces: Pieces | None = None
     items: tuple[Value, ...] = ()
     #: If it starts with what a loop's earlier steps have appended, which this step cannot read, a token for that.
     grows: object = None
 
+    @property
+    def is_listed(self) -> bool:
+        """Whether `items` are all its tensors."""
+        return not (self.stack or self.pieces or self.grows)
+
     def stacked(self) -> Value:
         """Returns all its tensors as the rows of one. They must have one shape."""
         self.check_readable()
-        parts = [*filter(None, [self.stack]), *(tk.unsqueeze(item, 0) for item in self.items)]
+        parts = [*filter(None, [self.pieces.stacked() if self.pieces else self.stack]), *(tk.unsqueeze(item, 0) for item in self.items)]
         if not parts:
             raise tk.invalid("it reads an empty sequence")
         return tk.concat(parts, 0)
 
+    def along(self, axis: int) -> Pieces:
+        """Returns all its tensors as pieces. They must agree along their other axes."""
+        self.check_readable()
+        parts = [Pieces(axis_first(x, axis), tk.pack([tk.extent(x, axis)]), axis) for x in self.items]
+        if self.pieces and self.pieces.axis == axis:
+            parts.insert(0, self.pieces)
+        elif stack := self.pieces.stacked() if self.pieces else self.stack:
+            rows = tk.transpose(stack, [0, axis + 1, *(other for other in range(1, stack.rank) if other != axis + 1)])
+            count, each, *rest = tk.extents(rows)
+            sizes = tk.broadcast_to(constant(0).like(each), [count])
+            parts.insert(0, Pieces(tk.reshape(rows, [count * each, *rest]), sizes, axis))
+        return Pieces(tk.concat([x.rows for x in parts], 0), tk.concat([x.sizes for x in parts], 0), axis)
+
     def listed(self) -> list[Value]:
         self.check_readable()
+        if self.pieces:
+            return [*(self.pieces.item(constant(i)) for i in range(*tk.static(self.pieces.sizes.shape))), *self.items]
         rows = [tk.pick(self.stack, 0, i) for i in range(*tk.static(self.stack.shape[:1]))] if self.stack else []
         return [*rows, *self.items]
 
@@ -60,8 +124,10 @@ def construct(*items: Value, dtype: int = 1) -> Value:
 def split(x: Value, sizes: Value | None = None, *, axis: int = 0, keepdims: int = 1) -> Value:
     axis = tk.axis_of(axis, x.rank)
     if sizes is None:
-        rows = tk.transpose(x, [axis, *(other for other in range(x.rank) if other != axis)])
+        rows = axis_first(x, axis)
         return TensorList(stack=tk.unsqueeze(rows, axis + 1) if keepdims else rows)
+    if not sizes.is_static or not (sizes.rank or (sizes.array is not None and isinstance(x.shape[axis], int))):
+        return _split_at_run_time(axis_first(x, axis), sizes, axis)
     if sizes.rank:
         return TensorList(items=tuple(split_up(x, sizes, axis=axis, outputs=0)))
     [step], [length] = tk.integers(sizes, "split"), tk.static([x.shape[axis]])
@@ -70,10 +136,25 @@ def split(x: Value, sizes: Value | None = None, *, axis: int = 0, keepdims: int 
     return TensorList(items=tuple(pieces(x, axis, [*range(0, length, step), length])))
 
 
+def _split_at_run_time(rows: Value, sizes: Value, axis: int) -> TensorList:
+    """Splits the first axis into a number of pieces that only the call knows, and moves it back to `axis`."""
+    (total, *rest), fault = tk.extents(rows), "the sizes in `split` do not fit the axis"
+    if isinstance(sizes, Filled):  # the pieces keep a static extent
+        stack = tk.reshape(rows, [tk.extent(sizes, 0), *tk.integers(sizes.fill, "split"), *rest])
+        return TensorList(stack=tk.transpose(stack, [0, *range(2, axis + 2), 1, *range(axis + 2, stack.rank)]))
+    sizes = sizes.astype("int64")
+    if sizes.rank:
+        fits = tk.reduce("Sum", sizes, [0], keepdims=0).equals(total)
+        return TensorList(pieces=Pieces(rows, tk.required(fits & (sizes >= 0), sizes, fault), axis))
+    step = constant(0).like(tk.checked(sizes > 0, tk.unpack(tk.reshape(sizes, [1]), "split"), fault)[0])
+    starts = tk.positions((step + total - 1) / step) * step
+    return TensorList(pieces=Pieces(rows, tk.minimum(starts.like(total) - starts, step), axis))
+
+
 @rule("SequenceInsert")
 def insert(x: TensorList, item: Value, position: Value | None = None) -> Value:
     if position is None:
-        return TensorList(stack=x.stack, items=(*x.items, item), grows=x.grows)
+        return replace(x, items=(*x.items, item))
     items = x.listed()
     items.insert(_index(position, len(items), len(items)), item)
     return TensorList(items=tuple(items))
@@ -88,6 +169,8 @@ def erase(x: TensorList, position: Value | None = None) -> Value:
 
 @rule("SequenceAt")
 def item_at(x: TensorList, position: Value) -> Value:
+    if x.pieces:
+        return x.along(x.pieces.axis).item(tk.reshape(position, []).astype("int64"))
     if x.stack or position.array is None:
         return gather(x.stacked(), tk.reshape(position, []), axis=0)
     return x.listed()[_index(position, len(x.items) - 1, len(x.items))]
@@ -96,15 +179,19 @@ def item_at(x: TensorList, position: Value) -> Value:
 @rule("SequenceLength")
 def length_of(x: TensorList) -> Value:
     x.check_readable()
-    return constant(len(x.items)) + (tk.extent(x.stack, 0) if x.stack else 0)
+    rows = x.pieces.sizes if x.pieces else x.stack
+    return constant(len(x.items)) + (tk.extent(rows, 0) if rows else 0)
 
 
 @rule("ConcatFromSequence")
 def concatenate(x: TensorList, *, axis: int, new_axis: int = 0) -> Value:
-    if x.items and not x.stack:
-        return (tk.stack if new_axis else tk.concat)(x.listed(), axis)
+    if x.items and x.is_listed:
+        return (tk.stack if new_axis else tk.concat)(x.items, axis)
+    if x.pieces and not new_axis:
+        axis = tk.axis_of(axis, x.pieces.rows.rank)
+        return _first_to(x.along(axis).rows, axis)
     rows = x.stacked()
     axis = tk.axis_of(axis, rows.rank - 1 + new_axis)
-    rows = tk.transpose(rows, [*range(1, axis + 1), 0, *range(axis + 1, rows.rank)])
+    rows = _first_to(rows, axis)
     sizes = tk.extents(rows)
     return rows if new_axis else tk.reshape(rows, [*sizes[:axis], sizes[axis] * sizes[axis + 1], *sizes[axis + 2 :]])

@@ -3,6 +3,8 @@
 import itertools
 from typing import Any
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from relayx.frontends.common import toolkit as tk
@@ -31,10 +33,18 @@ def literal(
     return given[0]
 
 
+@dataclass(eq=False, kw_only=True)
+class Filled(Value):
+    """A tensor of a dynamic shape whose elements are all one constant."""
+
+    fill: Value
+
+
 @rule("ConstantOfShape")
 def constant_of_shape(shape: Value, *, value: np.ndarray | None = None) -> Value:
     fill = constant(0, "float32") if value is None else constant(value.reshape(()))
-    return tk.broadcast_to(fill, tk.unpack(shape, "shape"))
+    result = tk.broadcast_to(fill, tk.unpack(shape, "shape"))
+    return result if result.is_static else Filled(result.shape, result.dtype, result.expr, fill=fill)
 
 
 @rule("EyeLike")
