@@ -28,7 +28,7 @@ def test_arithmetic_of_any_length():
         mixed = torch.zeros_like(z)
         mixed[:, :2] = (z @ TURNS.outer(TURNS)[:, :2] + 1j) / (z[:, 2:4] - x[:, :2])
         joined = torch.cat([torch.where(x[:, :6] > 0, mixed, z.exp()), x], 1)
-        return joined.imag, joined.sum(0).real, (z * 1e25).abs() / 1e25, z.angle()
+        return joined.imag, joined.sum(0).real, (z * 1e25).abs() / 1e25, z.angle(), (z**5 + z**-2).imag
 
     check_one_build(Function(arithmetic), (torch.randn(4, 12),), (torch.randn(7, 12),), dynamic=[0])
 

@@ -21,18 +21,21 @@ class Distinct(NamedTuple):
     counts: Value
 
 
-def unique(x: Value, axis: int | None, is_sorted: bool) -> Distinct:
-    """Returns the distinct slices along an axis, or else elements: ascending, or in order of their first occurrence."""
+def unique(x: Value, axis: int | None, is_sorted: bool, *, only_runs: bool = False) -> Distinct:
+    """Returns the distinct slices along an axis, or else elements: ascending, or in order of their first occurrence.
+
+    With `only_runs`, nothing is sorted, so only neighbours are merged.
+    """
     if axis is None:
         x, axis = tk.reshape(x, [tk.product(tk.extents(x))]), 0
     axis = tk.axis_of(axis, x.rank)
     others = [other for other in range(x.rank) if other != axis]
     size, [width] = tk.extent(x, axis), tk.static([tk.product([tk.extent(x, other) for other in others])])
-    if not 0 < width <= _MAX_COLUMNS:
+    if not width or (width > _MAX_COLUMNS and not only_runs):
         raise tk.unsupported(f"comparing slices of no element, or of over {_MAX_COLUMNS},")
     rows, order = tk.reshape(tk.transpose(x, [axis, *others]), [size, width]), tk.positions(size)
     rows = rows.astype("int32") if x.dtype == "bool" else rows
-    for column in reversed(range(width)):
+    for column in reversed(range(0 if only_runs else width)):
         order = tk.take(order, _ascending(tk.take(tk.pick(rows, 1, column), order, 0)), 0)
     rows, places = tk.take(rows, order, 0), tk.positions(size)
     differs = emit("Not", rows.equals(tk.take(rows, tk.maximum(places - 1, 0), 0))).astype("int32")
@@ -41,7 +44,7 @@ def unique(x: Value, axis: int | None, is_sorted: bool) -> Distinct:
     first, numbers = tk.take(order, starts, 0), tk.positions(tk.extent(starts, 0))
     last = tk.extent(starts, 0) - 1
     counts = tk.where(numbers < last, tk.take(starts, tk.minimum(numbers + 1, last), 0), size) - starts
-    if not is_sorted:
+    if not (is_sorted or only_runs):
         by_occurrence = _ascending(first)
         first, counts = tk.take(first, by_occurrence, 0), tk.take(counts, by_occurrence, 0)
         groups = tk.take(scatter_elements(numbers, by_occurrence, numbers), groups, 0)

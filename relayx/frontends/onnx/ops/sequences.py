@@ -78,7 +78,10 @@ class TensorList(Value):
     def stacked(self) -> Value:
         """Returns all its tensors as the rows of one. They must have one shape."""
         self.check_readable()
-        parts = [*filter(None, [self.pieces.stacked() if self.pieces else self.stack]), *(tk.unsqueeze(item, 0) for item in self.items)]
+        parts = [
+            *filter(None, [self.pieces.stacked() if self.pieces else self.stack]),
+            *(tk.unsqueeze(item, 0) for item in self.items),
+        ]
         if not parts:
             raise tk.invalid("it reads an empty sequence")
         return tk.concat(parts, 0)

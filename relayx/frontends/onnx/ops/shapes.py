@@ -1,9 +1,8 @@
 """ONNX's own ops that create, measure or rearrange tensors without looking at their values."""
 
 import itertools
-from typing import Any
-
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 

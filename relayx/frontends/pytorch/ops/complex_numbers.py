@@ -2,6 +2,7 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -168,6 +169,18 @@ def quotient(x: Any, y: Any, *, dtype: str) -> Value:
 @_rule("reciprocal")
 def reciprocal(x: Value) -> Value:
     return quotient(1, x, dtype=x.dtype)
+
+
+@_rule("pow.Tensor_Scalar")
+def power(x: Value, exponent: Any, *, dtype: str) -> Value:
+    """Raises to a whole power by squaring."""
+    if isinstance(exponent, Value | complex) or not exponent or exponent % 1:
+        raise tk.unsupported("a power of complex numbers that is 0 or no constant integer")
+    result = base = _joined(*_parts(x, dtype)) if exponent > 0 else quotient(1, x, dtype=dtype)
+    for bit in f"{abs(int(exponent)):b}"[1:]:
+        result = _product(operator.mul, _parts(result, dtype), _parts(result, dtype))
+        result = _product(operator.mul, _parts(result, dtype), _parts(base, dtype)) if bit == "1" else result
+    return result
 
 
 @_rule("abs")

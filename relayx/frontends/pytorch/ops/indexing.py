@@ -174,3 +174,12 @@ def repeated_positions(repeats: Value, *, output_size: Any, dtype: str) -> Value
     ends, ones = running(repeats, constant(0), op="CumSum"), tk.broadcast_to(constant(1), tk.extents(repeats))
     ended = shared.scatter_elements(tk.broadcast_to(constant(0), [total + 1]), ends, ones, reduction="add")
     return cast(tk.take(running(ended, constant(0), op="CumSum"), tk.positions(total), 0), dtype)
+
+
+@rule("bincount")
+def bin_counts(x: Value, weights: Value | None, least: Any, *, dtype: str) -> Value:
+    x = x.astype("int64")
+    x = tk.required(x >= 0, x, "a bin is negative")
+    [count] = tk.unpack(tk.reduce("Max", tk.concat([x + 1, tk.pack([least])], 0), [0]), "bins")
+    terms = cast(weights, dtype) if weights else tk.broadcast_to(constant(1, dtype), tk.extents(x))
+    return shared.scatter_elements(tk.broadcast_to(terms.like(0), [count]), x, terms, reduction="add")

@@ -115,6 +115,12 @@ def distinct_elements(x: Value, *_: bool) -> list[Value]:
     return [found.values, tk.reshape(found.inverse, tk.extents(x)), found.counts]
 
 
+@rule("unique_consecutive")
+def runs(x: Value, _inverse: bool, _counts: bool, dim: int | None) -> list[Value]:
+    found = unique(x, dim, False, only_runs=True)
+    return [found.values, tk.reshape(found.inverse, tk.extents(x)) if dim is None else found.inverse, found.counts]
+
+
 @rule("unique_dim")
 def distinct_slices(x: Value, dim: int, *_: bool) -> list[Value]:
     found = unique(x, dim, True)
