@@ -40,7 +40,7 @@ def loop(trips: Value | None, condition: Value | None = None, *initial: Value, b
 
 
 def _with_sequences(run: Callable[..., list[Value]], body: Subgraph, state: list[Value]) -> list[Value]:
-    """Runs a loop on tensors alone. A sequence that it reads or appends to is a stack, or the two tensors of `Pieces`."""
+    """Runs a loop on tensors alone. A sequence that it reads or appends to is a stack, or the two of `Pieces`."""
     lists = {i: x for i, x in enumerate(state) if isinstance(x, TensorList)}
     tensors = [x for i, x in enumerate(state) if i not in lists]
     read = [x.along(x.pieces.axis) if isinstance(x, TensorList) and x.pieces else x for x in body.captured]

@@ -50,8 +50,8 @@ class Pieces:
         count, (total, *rest) = tk.extent(self.sizes, 0), tk.extents(self.rows)
         each = constant(0).like(total) / tk.maximum(constant(0).like(count), 1)
         others = tk.reduce("Sum", tk.where(self.sizes.equals(each), constant(0), 1), [0], keepdims=0)
-        [each] = tk.checked(others.equals(0), [each], "the tensors of a sequence differ in shape")
-        rows = tk.reshape(self.rows, [count, each, *rest])
+        [size] = tk.checked(others.equals(0), [each], "the tensors of a sequence differ in shape")
+        rows = tk.reshape(self.rows, [count, size, *rest])
         return tk.transpose(rows, [0, *range(2, self.axis + 2), 1, *range(self.axis + 2, rows.rank)])
 
     def followed_by(self, other: "Pieces") -> "Pieces":
