@@ -28,10 +28,10 @@ def beats(machine: Machine, tensor: Contraction, dtype: str, cycles: float) -> b
     if dtype == "float32" and (estimate(rows) < _MIN_SPLIT_ROWS or estimate(depth) < _MIN_SPLIT_DEPTH):
         return False
     is_faster = amx_gemm.product_cycles(machine, left, columns, dtype) < amx_gemm.MAX_SHARE * cycles
-    return is_faster and (dtype != "float32" or _may_split(tensor))
+    return is_faster and (dtype != "float32" or (machine.may_split and _suits_splitting(tensor)))
 
 
-def _may_split(tensor: Contraction) -> bool:
+def _suits_splitting(tensor: Contraction) -> bool:
     """Tells whether a product in float32 has weights that can be split.
 
     Narrow ones would take more memory. Quantised data stays exact, since its results are about to be rounded.

@@ -21,6 +21,7 @@ from relayx.backends.toolkit import (
     Dim,
     Kernel,
     Tensor,
+    View,
     broadcast,
     ceil_div,
     div_mod,
@@ -127,6 +128,8 @@ class Emitter(CpuBuilder):
         self.machine = machine
         #: For each tensor that is not stored, its narrower source and the function that widens that.
         self.widened = dict(widened)
+        #: For each tensor that is stored as a part of another, that part.
+        self.places: Mapping[Tensor, View] = {}
         self._written = written
         self._key: Key | None = None
         self._parts: dict[Tensor, Memory] = {}
@@ -136,7 +139,9 @@ class Emitter(CpuBuilder):
 
         `facts` must have all that the code takes from the values of weights, and every choice that they decide.
         """
-        self._key = None if self.widened else Key(kernels, facts)
+        members = [member for kernel in kernels for member in kernel.members]
+        touched = [*members, *(view.base for member in members for view in member.operands)]
+        self._key = None if self.widened else Key(kernels, [*facts, *map(self.places.get, touched)])
         return self._key is not None and self._key.value in self._written
 
     def function(self, variables: Sequence[Any] = ()) -> Any:

@@ -43,6 +43,8 @@ class Machine:
     rounds_bfloat16: bool = False
     #: AMX's instructions, which add such products to each element of a tile.
     tile_dots: tuple[Dot, ...] = ()
+    #: Whether float32 may go to them, split into bfloat16 numbers.
+    may_split: bool = True
     #: Whether L1 tracks enough misses for one stream into it to take the memory's whole bandwidth, as on Zen 5.
     has_deep_l1: bool = False
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import replace
 
 from relayx.backends import Program, Subgraph
-from relayx.backends.cpu import microcontroller
+from relayx.backends.cpu import microcontroller, placing, splitting
 from relayx.backends.cpu.emitter import Emitter
 from relayx.backends.cpu.kernels import amx_gemm, attention, blockwise, gemm, im2col, lookups, maps, reductions, windows
 from relayx.backends.cpu.kernels.block_panels import BlockPanels, is_blockwise
@@ -36,6 +37,7 @@ _MAX_WIDENING_MAPS = 4
 
 def generate(region: Subgraph, allow_winograd: bool) -> Program:
     machine, may_round = Machine.of(region.target), region.precision == "bfloat16"
+    machine = replace(machine, may_split=splitting.is_shallow(region.nodes))
     loops, results = lower_in_batch_loops(region)
     entry = Entry(region)
     written: dict[Hashable, Written] = {}
@@ -61,9 +63,15 @@ def _kernels(
         return maps <= _MAX_WIDENING_MAPS and (is_depthwise or isinstance(anchor, Pool | Reduce))
 
     recomputation = Recomputation(results, widens)
-    for kernel in attention.join(fuse(results), results, machine):
-        widened = recomputation.restore(kernel.anchor if isinstance(kernel, Kernel) else None)
-        yield Emitter(machine, widened, written), kernel
+    kernels = attention.join(fuse(results), results, machine)
+    places = placing.places([kernel for kernel in kernels if isinstance(kernel, Kernel)], results, machine.lanes)
+    for kernel in kernels:
+        anchor = kernel.anchor if isinstance(kernel, Kernel) else None
+        if isinstance(anchor, Assemble) and all(view.base in places for view in anchor.operands):
+            continue
+        e = Emitter(machine, recomputation.restore(anchor), written)
+        e.places = places
+        yield e, kernel
 
 
 def _emit(

@@ -6,10 +6,12 @@ An infinity or a NaN in the data goes wholly into its low part. That meets only 
 weight's sign and is zero only if the weight is. So the sum is what it would be in float32.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
+from relayx.backends import Node
 from relayx.backends.cpu import bfloat16
 from relayx.backends.cpu.emitter import Emitter
 from relayx.backends.toolkit import lanes_of, splat, tir, vector_type
@@ -21,6 +23,17 @@ TERMS = ((LOW, HIGH), (HIGH, HIGH), (HIGH, LOW))
 _MIN_WEIGHT, _MAX_WEIGHT = 1e-25, 1e25
 #: As bits: the least magnitude that would be rounded to infinity, and infinity.
 _TOO_LARGE, _INFINITY = 0x7F7F8000, 0x7F800000
+#: The errors of successive products add up. Measured networks with no more than this many stay within 2e-5.
+_MAX_PRODUCTS = 64
+
+
+def is_shallow(nodes: Sequence[Node]) -> bool:
+    """Tells whether few enough matmuls and convolutions follow one another for them to be split."""
+    depths: dict[Node, int] = {}
+    for node in nodes:
+        is_product = node.op == "matmul" or node.op.startswith("nn.conv")
+        depths[node] = is_product + max((depths.get(item, 0) for item in node.inputs), default=0)
+    return max(depths.values(), default=0) <= _MAX_PRODUCTS
 
 
 def parts(e: Emitter, x: Any) -> tuple[Any, Any]:

@@ -213,6 +213,15 @@ def test_the_cost_model_and_the_switch(formats):
     assert formats == [SPLIT]
 
 
+def test_a_deep_network_is_not_split(always):
+    g = Onnx(9)
+    y, weights = g.input(16, 32), np.linalg.qr(g.random(32, 32))[0]
+    for _ in range(65):
+        y = g.Abs(g.MatMul(y, weights))
+    g.check(y, tolerance=1e-5)
+    assert always == []
+
+
 @pytest.mark.filterwarnings("error:on an Intel CPU")
 @pytest.mark.parametrize(
     ("options", "precision", "instructions"),

@@ -69,6 +69,25 @@ def test_transposes_go_in_bands(g, calls_of):
     assert len(calls) == 2
 
 
+def test_kernels_store_straight_into_a_concatenation(g):
+    x, shape = g.input(2, 8, 6, 7), g.integers(17, 40, 3)
+    left, right, shared = (g.Relu(g.Conv(x, g.random(n, 8, 3, 3), pads=[1] * 4)) for n in shape)
+    nested = g.Concat(g.Concat(left, g.MaxPool(shared, kernel_shape=[1, 1]), axis=1), right, axis=1)
+    a, b = g.input(3, 5, 32), g.input(3, 5, 32)
+    turned = g.Concat(g.Sub(a, b), g.Mul(a, b), axis=2)
+    dense = [g.Tanh(g.MatMul(a, g.random(32, 24) / 5)) for _ in range(2)]
+    outputs = g.AveragePool(nested, kernel_shape=[2, 2]), turned, g.Concat(*dense, axis=1)
+    assert "assemble" not in g.check(*outputs)
+    # A piece with another reader, or one that the concatenation takes twice or in part, is still copied.
+    part, twice = g.Slice(g.Abs(a), np.array([1]), np.array([4]), np.array([1])), g.Exp(b)
+    assert (
+        g.check(g.Concat(twice, part, twice, g.Neg(b), axis=1), g.Concat(left, shared, axis=1), shared).count(
+            "assemble"
+        )
+        == 2
+    )
+
+
 def test_winograd(g):
     outputs = []
     for rank in (2, 2, 3):

@@ -240,8 +240,8 @@ def _slices(machine: Machine, tiling: Tiling, left: View) -> View | None:
 def _block(machine: Machine, tiling: Tiling, left: View, columns: Dim) -> Dim:
     """Returns the number of tiles in a block.
 
-    Weights that fit the cache beside the data are best swept once for each tile. If there are rows enough, blocks come in
-    pairs, so that each half of the threads keeps its rows from one kernel to the next.
+    Weights that fit the cache beside the data are best swept once for each tile. If there are rows enough, blocks come
+    in pairs, so that each half of the threads keeps its rows from one kernel to the next.
     """
     if 4 * estimate(left.shape[2]) * estimate(columns) <= machine.l2 // 4:
         return 1

@@ -9,12 +9,12 @@ A stage's constants then stay in registers, and its dependent operations are few
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-from relayx.backends.cpu.emitter import Emitter
+from relayx.backends.cpu.emitter import Emitter, Memory
 from relayx.backends.toolkit import (
     Assemble,
     Constant,
@@ -77,7 +77,8 @@ class Epilogue:
         read = [view.base for view in self._kernel.outside_views() if view.is_whole]
         stored = [member for member in self._kernel.members if member in self._kernel.stored]
         for tensor in dict.fromkeys([*read, *stored]):
-            self._e.memory(tensor).prefetch(row * self._columns + column)
+            memory, index = self._element(tensor, row, column)
+            memory.prefetch(index)
 
     def __call__(self, row: Any, column: Any, lanes: int, anchored: Any = None) -> None:
         e, kernel = self._e, self._kernel
@@ -98,7 +99,15 @@ class Epilogue:
                 values[member] = e.let(anchored)
         for member, value in values.items():
             if member in kernel.stored:
-                e.memory(member).store(row * self._columns + column, value)
+                memory, index = self._element(member, row, column)
+                memory.store(index, value)
+
+    def _element(self, tensor: Tensor, row: Any, column: Any) -> tuple[Memory, Any]:
+        if not (place := self._e.places.get(tensor)):
+            return self._e.memory(tensor), row * self._columns + column
+        table = place.reshape((place.size // self._columns, self._columns))
+        assert table is not None
+        return self._e.memory(place.base), table.at(row) + column
 
 
 def _chunks(e: Emitter, rows: Dim, columns: Dim, most: int, cost: int) -> Iterator[tuple[Any, Any, Dim]]:
@@ -135,7 +144,7 @@ def _bands(e: Emitter, rows: Dim, columns: Dim, cost: int) -> Iterator[tuple[Any
 def emit_chain(e: Emitter, kernel: Kernel) -> None:
     if e.repeats([kernel]):
         return
-    columns = kernel.row_length()
+    columns = longest_rows(kernel.row_length(), [e.places[item] for item in kernel.members if item in e.places])
     if any(_is_transposed(view, columns) for view in kernel.outside_views()):
         epilogue = Epilogue(e, kernel, columns)
         for row, column, lanes in _bands(e, kernel.size // columns, columns, epilogue.cost):
@@ -186,12 +195,20 @@ def emit_copy(e: Emitter, source: View, destination: View) -> None:
         e.memory(table.base).store(table.at(row, column), value, table.stride(1) or 1)
 
 
-def emit_assemble(e: Emitter, tensor: Assemble) -> None:
-    for source, place in zip(tensor.operands, tensor.places, strict=True):
-        destination: View | None = tensor.view(tensor.shape)
+def destinations(tensor: Assemble, places: Mapping[Tensor, View]) -> Iterator[View]:
+    """Yields the view that each operand is copied to."""
+    for place in tensor.places:
+        destination: View | None = places.get(tensor) or tensor.view(tensor.shape)
         for axis, span in enumerate(place):
             destination = destination and destination.slice(axis, span)
         assert destination is not None
+        yield destination
+
+
+def emit_assemble(e: Emitter, tensor: Assemble) -> None:
+    for source, destination in zip(tensor.operands, destinations(tensor, e.places), strict=True):
+        if source.base in e.places:
+            continue
         is_prefix = (
             not source.base.operands and source.offset == destination.offset == 0 and destination.flat == source.flat
         )
