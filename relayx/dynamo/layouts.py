@@ -74,7 +74,7 @@ def without_gaps(results: Sequence[Any], arguments: Sequence[Any]) -> list[Any]:
         if type(x) is not torch.Tensor or x.layout != torch.strided or x.is_nested:
             return False
         is_part = x.storage_offset() > 0 or not Layout.of(x).is_dense
-        return is_part and sum(torch._C._is_alias_of(x, other) for other in tensors) == 1
+        return is_part and sum(torch._C._is_alias_of(x, other) for other in tensors) == 1  # type: ignore[attr-defined]
 
     return [x.clone() if is_lone_slice(x) else x for x in results]
 
