@@ -336,9 +336,9 @@ def with_exact_cuda_literals(body: Any) -> Any:
     return tir.stmt_functor.ir_transform(body, None, exact, ["FloatImm"]) if HAS_RELAY else body
 
 
-def prefetch(address: Any, locality: int) -> Any:
+def prefetch(address: Any, locality: int, will_write: bool) -> Any:
     dtype, name = ("int32", "tir.prefetch") if HAS_RELAY else ("void", "tirx.prefetch")
-    return tir.Evaluate(tir.call_intrin(dtype, name, address, 0, locality, 1))
+    return tir.Evaluate(tir.call_intrin(dtype, name, address, int(will_write), locality, 1))
 
 
 def pass_context(opt_level: int, config: dict[str, Any] | None = None) -> Any:

@@ -102,6 +102,10 @@ class Memory:
         """Ask for a cache line that will be read a while later. The index may be out of bounds."""
         self.emitter.prefetch(tir.address_of(self.load(index)))
 
+    def prefetch_to_write(self, index: Any) -> None:
+        """Works as `prefetch` does, for a line that will be written. Another core may have it, and must give it up."""
+        self.emitter.prefetch(tir.address_of(self.load(index)), 1, will_write=True)
+
     def stream(self, index: Any) -> None:
         """Works as `prefetch` does, for a line that will be read once, within a few kilobytes."""
         self.emitter.prefetch(tir.address_of(self.load(index)), 1 if self.emitter.machine.has_deep_l1 else 2)

@@ -150,9 +150,9 @@ class CpuBuilder(KernelBuilder):
         with self.nested(lambda body: tvm_api.allocate(buffer, body, on_stack)):
             yield buffer
 
-    def prefetch(self, address: Any, level: int = 2) -> None:
+    def prefetch(self, address: Any, level: int = 2, *, will_write: bool = False) -> None:
         """Asks for a cache line to be brought into L2, or into L1 with `level=1`. The address may be out of bounds."""
-        self.emit(tvm_api.prefetch(address, locality=4 - level))
+        self.emit(tvm_api.prefetch(address, 4 - level, will_write))
 
     def check(self, condition: Any, message: str) -> None:
         """Fails the call with `message` unless `condition` holds. It must not be inside a parallel loop."""

@@ -71,7 +71,7 @@ class TiledGemm:
         self.biases = None if bias is None else constant(bias)
         in_place = _in_place(right, tiling) if left.dtype == right.dtype else None
         self.packed = in_place or _packed(e, right, tiling.width, left.dtype, isinstance(kernel.anchor, Matmul))
-        self._is_large = 4 * estimate(kernel.size, 1) > e.machine.l2 and isinstance(right.base, Constant)
+        self._has_weights = isinstance(right.base, Constant)
         self.panels = self.packed.shape[1]
         self.epilogue = Epilogue(e, kernel)
 
@@ -81,7 +81,7 @@ class TiledGemm:
         (row, column), bias = self._corner(item, panel, first), self._bias(item, panel)
         for height in tiling.heights(e, index):
             with Tile.open(e, height, tiling.vectors, self._dtype) as tile:
-                for i, at in tile.cells if self._is_large else ():
+                for i, at in tile.cells if self._has_weights else ():
                     if at % LINE == 0:
                         self.epilogue.prefetch(row + i, column + at)
                 tile.fill(lambda _, at: bias(at))

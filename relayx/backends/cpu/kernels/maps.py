@@ -75,10 +75,11 @@ class Epilogue:
     def prefetch(self, row: Any, column: Any) -> None:
         """Ask for the cache line at this place of each whole tensor that is read or stored."""
         read = [view.base for view in self._kernel.outside_views() if view.is_whole]
-        stored = [member for member in self._kernel.members if member in self._kernel.stored]
-        for tensor in dict.fromkeys([*read, *stored]):
-            memory, index = self._element(tensor, row, column)
-            memory.prefetch(index)
+        for tensor in dict.fromkeys(read):
+            self._e.memory(tensor).prefetch(row * self._columns + column)
+        for member in (member for member in self._kernel.members if member in self._kernel.stored):
+            memory, index = self._element(member, row, column)
+            memory.prefetch_to_write(index)
 
     def __call__(self, row: Any, column: Any, lanes: int, anchored: Any = None) -> None:
         e, kernel = self._e, self._kernel

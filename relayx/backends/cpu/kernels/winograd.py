@@ -55,9 +55,13 @@ def emit(e: Emitter, kernel: Kernel, tensor: Convolution, plan: Plan) -> None:
         return
     panels, positions, depth, width = right.static_shape
 
-    def emit_block(left: View, origin: Any, panel: Any, blocks: Blocks, bounds: Sequence[Any]) -> None:
+    def emit_block(left: View, origin: Any, panel: Any, blocks: Blocks, bounds: Sequence[Any], is_large: bool) -> None:
         *_, first, last = bounds
-        with multiplied(e, left, origin, right.select(panel), blocks, bounds) as products, e.loop(last - first) as row:
+        prefetch = partial(_prefetch_results, e, kernel, plan, blocks, first, last, panel) if is_large else None
+        with (
+            multiplied(e, left, origin, right.select(panel), blocks, bounds, prefetch) as products,
+            e.loop(last - first) as row,
+        ):
             for at, lanes in vectors(e, tensor, plan, panel):
                 product = loader(e, products, row, at, lanes)
                 finish_tile(e, kernel, plan, bias, first + row, panel * width + at, lanes, product)
@@ -69,7 +73,7 @@ def emit(e: Emitter, kernel: Kernel, tensor: Convolution, plan: Plan) -> None:
         with e.divided_loop(blocks.count, blocks.most_tiles, work) as (index, share):
             *_, first, last = bounds = blocks.bounds(e, index, share)
             with image.transformed_rows(e, first, last, blocks.most_rows) as left, e.loop(panels) as panel:
-                emit_block(left, first, panel, blocks, bounds)
+                emit_block(left, first, panel, blocks, bounds, is_large=True)
         return
     # A block's V and M should fit the cache. But each block reads all the weights, and each panel the block's V: if the
     # weights are large, that balances at about as many rows as a panel has columns.
@@ -78,7 +82,20 @@ def emit(e: Emitter, kernel: Kernel, tensor: Convolution, plan: Plan) -> None:
     blocks, left = Blocks(tiling, min(max(fitting, balanced, _MIN_TILES), _MAX_TILES)), image.transformed(e)
     with e.divided_loop(blocks.count * panels, blocks.most_tiles, work) as (task, share):
         index, panel = map(e.let, div_mod(task, panels))
-        emit_block(left, 0, panel, blocks, blocks.bounds(e, index, share))
+        emit_block(left, 0, panel, blocks, blocks.bounds(e, index, share), is_large=False)
+
+
+def _prefetch_results(
+    e: Emitter, kernel: Kernel, plan: Plan, blocks: Blocks, first: Any, last: Any, panel: Any, position: Any
+) -> None:
+    """Prefetches one position's share of what the epilogue touches for the tiles from `first` to before `last`."""
+    tensor, share = cast(Convolution, kernel.anchor), ceil_div(blocks.most_rows, plan.positions)
+    with e.loop(share) as i, e.when((tile := e.let(first + position * share + i)) < last):
+        plane, spot = div_mod(tile, math.prod(plan.grid))
+        for _, pixel in pixels_inside(e, tensor, plan, spot):
+            row = e.let(plane * math.prod(tensor.window.output[-2:]) + pixel)
+            for at in range(0, plan.tiling.width, LINE):
+                Epilogue(e, kernel).prefetch(row, panel * plan.tiling.width + at)
 
 
 def transformed_weights(weights: np.ndarray, plan: Plan) -> np.ndarray:
@@ -92,21 +109,29 @@ def transformed_weights(weights: np.ndarray, plan: Plan) -> np.ndarray:
 
 @contextmanager
 def multiplied(
-    e: Emitter, left: View, origin: Any, right: View, blocks: Blocks, bounds: Sequence[Any]
+    e: Emitter,
+    left: View,
+    origin: Any,
+    right: View,
+    blocks: Blocks,
+    bounds: Sequence[Any],
+    prefetch: Callable[[Any], None] | None = None,
 ) -> Iterator[View]:
     """Multiplies a block of V by a panel of U at each position. Yields M as (row of the block, position, column).
 
-    `left` has the rows from `origin` on, and `bounds` are those of the block.
+    `left` has the rows from `origin` on, and `bounds` are those of the block. `prefetch` is called with each position.
     """
     (begin, end, first_row, _), (positions, _, width) = bounds, right.static_shape
     pitch = positions * width + LINE
     products = Tensor(blocks.most_rows * pitch, "float32", ())
     with e.part(products, 0, products.size):
         with e.loop(positions) as position:
+            if prefetch:
+                prefetch(position)
             weights = View(right.base, e.let(right.at(position)), right.axes[1:])
-            for tile, first, prefetch in blocks.sweep(e, begin, end, "float32"):
+            for tile, first, ahead in blocks.sweep(e, begin, end, "float32"):
                 tile.fill(lambda *_: splat(0, "float32", e.machine.lanes))
-                tile.add_product(left.select(position), first - origin, weights, prefetch)
+                tile.add_product(left.select(position), first - origin, weights, ahead)
                 tile.spill(e.memory(products), e.let((first - first_row) * pitch + position * width), pitch)
         yield View(products, 0, (((blocks.most_rows, pitch),), ((positions, width),), ((width, 1),)))
 
