@@ -34,8 +34,8 @@ _COMPILE = """
 import relayx, sys, time
 start = time.perf_counter()
 model = relayx.compile(sys.argv[1], state="auto", cache=False)
-seconds = time.perf_counter() - start
 model.save(sys.argv[2])
+seconds = time.perf_counter() - start
 print(f"[{seconds}, {sum(array.nbytes for array in model._contents.weights)}]")
 """
 
@@ -102,7 +102,7 @@ def measure(kind: str, folder: Path, pythons: list[str], gguf: Path | None, roun
     config = json.loads((folder / "genai_config.json").read_text())["model"]["decoder"]
     entry = 2 * 4 * config["num_hidden_layers"] * config["num_key_value_heads"] * config["head_size"]
     for python, (file, seconds, size) in zip(pythons, builds, strict=True):
-        print(f"  {file}: compiled in {seconds:.0f} s, with {size / 1e6:.0f} MB of weights")
+        print(f"  {file}: compiled and saved in {seconds:.0f} s, with {size / 1e6:.0f} MB of weights")
         for length in _LENGTHS:
             token = Entrant("token", folder, python, options={"file": file, "length": length})
             own, floor = race([token, Entrant("reading", folder, options={"size": size + length * entry})], rounds)
