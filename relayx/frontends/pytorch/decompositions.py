@@ -101,20 +101,6 @@ def _distances(a: Tensor, b: Tensor, p: float, compute_mode: int | None) -> Tens
     return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), p, -1)
 
 
-def _bucketize(x: Tensor, boundaries: Tensor, *, out_int32: bool = False, right: bool = False) -> Tensor:
-    is_below = x.unsqueeze(-1) < boundaries if right else x.unsqueeze(-1) <= boundaries
-    return (~is_below).sum(-1, dtype=torch.int32 if out_int32 else torch.int64)
-
-
-def _search_sorted(
-    rows: Tensor, x: Tensor, *, out_int32: bool = False, right: bool = False, side: Any = None, sorter: Any = None
-) -> Tensor:
-    """Decomposes `searchsorted` into a count, for which the order that a `sorter` gives does not matter."""
-    return _bucketize(
-        x, rows.unsqueeze(-2) if rows.dim() > 1 else rows, out_int32=out_int32, right=right or side == "right"
-    )
-
-
 def _bilinear(a: Tensor, b: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     product = torch.einsum("...i,oij,...j->...o", a, weight, b)
     return product if bias is None else product + bias
@@ -140,8 +126,6 @@ _OWN: dict[Any, Callable[..., Any]] = {
     aten.var_mean.correction: _with_mean(aten.var.correction),
     aten.std_mean.correction: _with_mean(aten.std.correction),
     aten._cdist_forward.default: _distances,
-    aten.bucketize.Tensor: _bucketize,
-    aten.searchsorted.Tensor: _search_sorted,
     aten.bilinear.default: _bilinear,
     aten.instance_norm.default: _instance_norm,
     aten.fmax.default: lambda a, b: torch.where(b.isnan() | (a > b), a, b),

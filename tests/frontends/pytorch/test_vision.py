@@ -107,21 +107,6 @@ def test_branches_on_whether_a_selection_is_empty():
     assert "depend on the values in a tensor, in <lambda> (test_vision.py, line" in refusal(branch, (x,))
 
 
-@slow_on_relay
-def test_runs_bins_and_searches():
-    def count(x, rows):
-        ids = x.abs().long()
-        runs = *torch.unique_consecutive(ids, True, True), torch.unique_consecutive(ids.view(-1, 2), dim=0)
-        bins = torch.bincount(ids, minlength=3), torch.bincount(ids, x)
-        places = torch.searchsorted(rows[0], x), torch.searchsorted(rows, ids.view(2, -1).float(), side="right")
-        return *runs, *bins, *places
-
-    rows = torch.tensor([[-1.0, 0, 0, 2], [0, 1, 1, 3]])
-    model = relayx.compile(module := Function(count), (torch.zeros(12), rows))
-    for x in (torch.zeros(12), torch.randn(12) * 2):
-        agree(model, module, x, rows)
-
-
 def test_a_crop_whose_bounds_are_data():
     crop, x = Function(lambda x, box: x[box[0] : box[2], box[1] : box[3]] * 2), torch.randn(6, 7)
     model = relayx.compile(crop, (x, torch.tensor([1, 2, 4, 7])))

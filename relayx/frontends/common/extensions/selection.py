@@ -19,6 +19,25 @@ def nonzero(e: CpuBuilder, flags: Array, slots: Array, result: Array) -> None:
             count[0] = count[0] + 1
 
 
+@extension("relayx.search_sorted", 2, lambda rows, x, **_: [TensorType(x.shape, "int64")])
+def search_sorted(e: CpuBuilder, rows: Array, x: Array, places: Array, *, right: int) -> None:
+    """Finds by bisection where each element of a row of `x` belongs in the same row of `rows`, which ascends.
+
+    An element goes before its equals, or after them if `right` is 1. NaN goes last.
+    """
+    length, width = rows.shape[1], x.shape[1]
+    with e.for_loop(x.size, tir.ForKind.PARALLEL) as task, scratch(e, 2, "int32") as bounds:
+        row, column = task // width, task % width
+        bounds[0], bounds[1] = 0, length
+        with e.for_loop(length.bit_length() if isinstance(length, int) else 31):
+            low, high = e.let_opaque(bounds[0]), e.let_opaque(bounds[1])
+            with e.when(low < high):
+                middle = e.let_opaque(low + ((high - low) >> 1))
+                is_before = x[row, column] < rows[row, middle] if right else x[row, column] <= rows[row, middle]
+                bounds[0], bounds[1] = tir.Select(is_before, low, middle + 1), tir.Select(is_before, middle, high)
+        places[row, column] = bounds[0].astype("int64")
+
+
 @extension("relayx.non_max_suppression", 4, lambda boxes, scores, *_: [TensorType(scores.shape, "int32")])
 def suppress(e: CpuBuilder, boxes: Array, scores: Array, limit: Array, thresholds: Array, kept: Array) -> None:
     """Lists, for each image and class, the boxes that greedy suppression keeps: the best first, and then -1s.

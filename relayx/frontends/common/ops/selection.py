@@ -1,4 +1,4 @@
-"""Ops whose results have as many elements as the data decide."""
+"""Ops that pick or place elements by their values."""
 
 import numpy as np
 
@@ -50,3 +50,13 @@ def suppress_softly(boxes: Value, scores: Value, limit: Value, *settings: Value)
         raise tk.invalid(f"the boxes {boxes} do not fit the scores {scores}")
     boxes, numbers = tk.conformed(boxes, [1, tk.extent(scores, 0), 4]), [tk.reshape(x, [1]) for x in settings]
     return kernels.suppress_softly(boxes, scores, tk.reshape(limit, [1]), tk.concat(numbers, 0))[:2]
+
+
+def search_sorted(rows: Value, x: Value, right: bool) -> Value:
+    """Applies the op `relayx.search_sorted`. `rows` is one row for all of x, or else has x's leading axes."""
+    sizes, (*outer, length) = tk.extents(x), tk.extents(rows)
+    if 0 in (*x.shape, *rows.shape):
+        return tk.broadcast_to(constant(0), sizes)
+    count, width = (tk.product(outer), sizes[-1]) if outer else (1, tk.product(sizes))
+    x = tk.reshape(tk.conformed(x, [*outer, width]) if outer else x, [count, width])
+    return tk.reshape(kernels.search_sorted(tk.reshape(rows, [count, length]), x, right=int(right))[0], sizes)

@@ -13,6 +13,7 @@ from relayx.frontends.pytorch.ops import (  # noqa: F401
     reductions,
     resampling,
     scalars,
+    searching,
     shapes,
     vision,
 )

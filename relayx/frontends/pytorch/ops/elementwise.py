@@ -155,12 +155,17 @@ def clamp(x: Value, low: Any, high: Any) -> Value:
     return shared.clip(x, low, high)
 
 
+def as_comparable(a: Any, b: Any, node: fx.Node) -> list[Value]:
+    """Converts a node's two operands to the dtype in which torch compares them."""
+    given = pytree.tree_map_only(fx.Node, lambda x: x.meta["val"], node.args)
+    examples = [{torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}.get(type(x), x) for x in given]
+    dtype = str(torch.result_type(*examples)).removeprefix("torch.")
+    return [widened(cast(x, dtype), dtype) for x in (a, b)]
+
+
 @rule(_both("eq ne lt le gt ge"))
 def compare(a: Value, b: Any, *, op: str, node: fx.Node) -> Value:
-    left, right = pytree.tree_map_only(fx.Node, lambda x: x.meta["val"], node.args)
-    example = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}.get(type(right), right)
-    dtype = str(torch.result_type(left, example)).removeprefix("torch.")
-    a, b = (widened(cast(x, dtype), dtype) for x in (a, b))
+    a, b = as_comparable(a, b, node)
     if op == "ne" and a.is_float:  # TVM's is false for NaN
         return emit("Not", convert("eq.Tensor", a, b))
     return convert(f"{op}.Tensor", a, b)

@@ -5,7 +5,6 @@ from typing import Any
 
 from relayx.frontends.common import toolkit as tk
 from relayx.frontends.common.ops import reductions as shared
-from relayx.frontends.common.ops.unique import unique
 from relayx.frontends.common.values import Value, constant, emit
 from relayx.frontends.pytorch.ops.elementwise import absolute, power
 from relayx.frontends.pytorch.ops.registry import arithmetic, cast, rule, widened
@@ -106,22 +105,3 @@ def median(x: Value, dim: int | None = None, keepdim: bool = False) -> Value | l
         tk.where(has_nan, math.nan, value),
         tk.where(has_nan, position_of_extreme(x, dim, keepdim, op="argmax"), place),
     ]
-
-
-@rule("_unique2")
-def distinct_elements(x: Value, *_: bool) -> list[Value]:
-    """Converts `unique`, which always sorts on a CPU."""
-    found = unique(x, None, True)
-    return [found.values, tk.reshape(found.inverse, tk.extents(x)), found.counts]
-
-
-@rule("unique_consecutive")
-def runs(x: Value, _inverse: bool, _counts: bool, dim: int | None) -> list[Value]:
-    found = unique(x, dim, False, only_runs=True)
-    return [found.values, tk.reshape(found.inverse, tk.extents(x)) if dim is None else found.inverse, found.counts]
-
-
-@rule("unique_dim")
-def distinct_slices(x: Value, dim: int, *_: bool) -> list[Value]:
-    found = unique(x, dim, True)
-    return [found.values, found.inverse, found.counts]
