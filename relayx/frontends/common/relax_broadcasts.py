@@ -71,7 +71,7 @@ class Broadcasts:
         memo = IMPORTER.get().memo
         if ("broadcast", members) not in memo:
             sizes = [constant(0).like(tk.extent(x, axis)) for x in tensors]
-            found = functools.reduce(lambda a, b: tk.where(a.equals(1), b, a), map(_as_data, sizes))
+            found = functools.reduce(tk.broadcast_extent, map(_as_data, sizes))
             memo["broadcast", members] = constant(0).like(tk.sized([found])[0])
             self._members[_dim(memo["broadcast", members])] = members
         return memo["broadcast", members]

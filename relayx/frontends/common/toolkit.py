@@ -184,8 +184,9 @@ def broadcast_extent(a: Extent, b: Extent) -> Extent:
         return b if a == 1 else a
     if isinstance(b, int):
         return broadcast_extent(b, a)
-    is_same = a.entries is not None and b.entries is not None and dim.are_alike(a.entries.item(), b.entries.item())
-    return a if is_same else emit("Max", a, b)
+    if a.entries is None or b.entries is None:
+        return where(a.equals(1), b, a)
+    return a if dim.are_alike(a.entries.item(), b.entries.item()) else emit("Max", a, b)
 
 
 def broadcast_to(x: Value, sizes: Sequence[Extent]) -> Value:

@@ -157,6 +157,25 @@ def test_sequences_whose_tensors_differ_in_length():
         assert_close(model(**feed), reference(source, feed))
 
 
+@slow_on_relay
+def test_a_loop_appends_to_tensors_of_another_shape():
+    text = """g (float[{}] x, float[{}] v, int64 n) => (y) <bool go = {{1}}, int64 end = {{-1}}> {{
+        start = SequenceConstruct(x)
+        all = Loop(n, go, start) <body = b (int64 i, bool c, so_far) => (c, more) {{
+            more = SequenceInsert(so_far, v)
+        }}>
+        y = {}
+    }}"""
+    source = parse(text.format("2, 3", "4, 3", "ConcatFromSequence<axis = 0>(all)"))
+    model = relayx.compile(source)
+    for feed in ({"x": floats(2, 3), "v": floats(4, 3), "n": np.array(n)} for n in (0, 2)):
+        assert_close(model(**feed), reference(source, feed))
+    model, x = relayx.compile(parse(text.format("2, 3", "3, 2", "SequenceAt(all, end)"))), floats(2, 3)
+    assert_close(model(x, floats(3, 2), np.array(0)), x)
+    with pytest.raises(relayx.Error):
+        model(x, floats(3, 2), np.array(1))
+
+
 def test_sequences_of_a_known_length():
     text = """g (float[2, 5] x) => (y, z) <int64 two = {2}, int64 first = {0}> {
         parts = SplitToSequence<axis = 1>(x, two)

@@ -66,12 +66,11 @@ def _with_sequences(run: Callable[..., list[Value]], body: Subgraph, state: list
     results, grown = run(Subgraph([part for x in read for part in _as_tensors(x)], convert), tensors), {}
     for i, before in reversed(lists.items()):
         steps, each, *sizes = tk.extents(stack := results.pop())
-        rows, is_first = tk.reshape(stack, [steps * each, *sizes]), before.is_listed and not before.items
+        last = tk.reshape(stack, [steps * each, *sizes])
         if (axis := axes[i]) is None:
-            grown[i] = TensorList(stack=rows if is_first else joined(before.stacked(), rows))
+            grown[i] = before.followed_by(TensorList(stack=last))
         else:
-            pieces = Pieces(results.pop(), rows, axis)
-            grown[i] = TensorList(pieces=pieces if is_first else before.along(axis).followed_by(pieces))
+            grown[i] = before.followed_by(TensorList(pieces=Pieces(results.pop(), sizes=last, axis=axis)))
     for i in lists:
         results.insert(i, grown[i])
     return results

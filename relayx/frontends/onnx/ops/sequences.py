@@ -1,5 +1,8 @@
 """Sequences inside a model, which exporters write for Python's lists. Only their tensors reach the IR."""
 
+import functools
+import operator
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from relayx.frontends.common import toolkit as tk
@@ -9,6 +12,7 @@ from relayx.frontends.common.support import MAX_NODES
 from relayx.frontends.common.values import Value, constant
 from relayx.frontends.onnx.ops.registry import rule
 from relayx.frontends.onnx.ops.shapes import Filled
+from relayx.graph.dim import Shape
 
 #: The ops that make a sequence from tensors.
 SOURCES = frozenset({"SequenceEmpty", "SequenceConstruct", "SplitToSequence"})
@@ -16,7 +20,7 @@ SOURCES = frozenset({"SequenceEmpty", "SequenceConstruct", "SplitToSequence"})
 READERS = frozenset("SequenceAt SequenceErase SequenceInsert SequenceLength ConcatFromSequence Identity Loop".split())
 
 
-def axis_first(x: Value, axis: int) -> Value:
+def _axis_first(x: Value, axis: int) -> Value:
     return tk.transpose(x, [axis, *(other for other in range(x.rank) if other != axis)])
 
 
@@ -25,9 +29,24 @@ def _first_to(x: Value, axis: int) -> Value:
     return tk.transpose(x, [*range(1, axis + 1), 0, *range(axis + 1, x.rank)])
 
 
+def _second_to(stack: Value, axis: int) -> Value:
+    """Moves the first axis of each row to that place."""
+    return tk.transpose(stack, [0, *range(2, axis + 2), 1, *range(axis + 2, stack.rank)])
+
+
 def joined(first: Value, later: Value) -> Value:
     """Appends the rows of a loop. If it never ran, its output may not have their extents."""
-    return tk.concat([first, tk.reshape(later, [tk.extent(later, 0), *tk.extents(first)[1:]])], 0)
+    (count, *own), (_, *wanted), fault = tk.extents(later), tk.extents(first), "the tensors that it joins differ"
+    if first.rank != later.rank:
+        raise tk.invalid(f"{fault} in rank")
+    if len(axes := _unequal_axes([first.shape[1:], later.shape[1:]])) > 1:  # The reshape checks only their product.
+        fits = functools.reduce(operator.and_, (constant(0).like(own[axis]).equals(wanted[axis]) for axis in axes))
+        later = tk.take(later, tk.required(fits | constant(0).equals(count), tk.positions(count), fault), 0)
+    return tk.concat([first, tk.reshape(later, [count, *wanted])], 0)
+
+
+def _unequal_axes(shapes: Sequence[Shape]) -> list[int]:
+    return [axis for axis, sizes in enumerate(zip(*shapes, strict=False)) if len(set(sizes)) > 1]
 
 
 @dataclass(frozen=True)
@@ -51,11 +70,7 @@ class Pieces:
         each = constant(0).like(total) / tk.maximum(constant(0).like(count), 1)
         others = tk.reduce("Sum", tk.where(self.sizes.equals(each), constant(0), 1), [0], keepdims=0)
         [size] = tk.checked(others.equals(0), [each], "the tensors of a sequence differ in shape")
-        rows = tk.reshape(self.rows, [count, size, *rest])
-        return tk.transpose(rows, [0, *range(2, self.axis + 2), 1, *range(self.axis + 2, rows.rank)])
-
-    def followed_by(self, other: "Pieces") -> "Pieces":
-        return Pieces(joined(self.rows, other.rows), tk.concat([self.sizes, other.sizes], 0), self.axis)
+        return _second_to(tk.reshape(self.rows, [count, size, *rest]), self.axis)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -89,7 +104,7 @@ class TensorList(Value):
     def along(self, axis: int) -> Pieces:
         """Returns all its tensors as pieces. They must agree along their other axes."""
         self.check_readable()
-        parts = [Pieces(axis_first(x, axis), tk.pack([tk.extent(x, axis)]), axis) for x in self.items]
+        parts = [Pieces(_axis_first(x, axis), tk.pack([tk.extent(x, axis)]), axis) for x in self.items]
         if self.pieces and self.pieces.axis == axis:
             parts.insert(0, self.pieces)
         elif stack := self.pieces.stacked() if self.pieces else self.stack:
@@ -98,6 +113,17 @@ class TensorList(Value):
             sizes = tk.broadcast_to(constant(0).like(each), [count])
             parts.insert(0, Pieces(tk.reshape(rows, [count * each, *rest]), sizes, axis))
         return Pieces(tk.concat([x.rows for x in parts], 0), tk.concat([x.sizes for x in parts], 0), axis)
+
+    def followed_by(self, later: "TensorList") -> "TensorList":
+        """Appends the stack or the pieces that a loop has made."""
+        if self.is_listed and not self.items:
+            return later
+        shapes = [*(x.shape for x in self.items), *(x.stack.shape[1:] for x in (self, later) if x.stack)]
+        axes = [x.pieces.axis for x in (later, self) if x.pieces][:1] or _unequal_axes(shapes)
+        if len(axes) != 1:
+            return TensorList(stack=joined(self.stacked(), later.stacked()))
+        a, b = self.along(axes[0]), later.along(axes[0])
+        return TensorList(pieces=Pieces(joined(a.rows, b.rows), tk.concat([a.sizes, b.sizes], 0), axes[0]))
 
     def listed(self) -> list[Value]:
         self.check_readable()
@@ -127,10 +153,10 @@ def construct(*items: Value, dtype: int = 1) -> Value:
 def split(x: Value, sizes: Value | None = None, *, axis: int = 0, keepdims: int = 1) -> Value:
     axis = tk.axis_of(axis, x.rank)
     if sizes is None:
-        rows = axis_first(x, axis)
+        rows = _axis_first(x, axis)
         return TensorList(stack=tk.unsqueeze(rows, axis + 1) if keepdims else rows)
     if not sizes.is_static or not (sizes.rank or (sizes.array is not None and isinstance(x.shape[axis], int))):
-        return _split_at_run_time(axis_first(x, axis), sizes, axis)
+        return _split_at_run_time(_axis_first(x, axis), sizes, axis)
     if sizes.rank:
         return TensorList(items=tuple(split_up(x, sizes, axis=axis, outputs=0)))
     [step], [length] = tk.integers(sizes, "split"), tk.static([x.shape[axis]])
@@ -144,12 +170,13 @@ def _split_at_run_time(rows: Value, sizes: Value, axis: int) -> TensorList:
     (total, *rest), fault = tk.extents(rows), "the sizes in `split` do not fit the axis"
     if isinstance(sizes, Filled):  # the pieces keep a static extent
         stack = tk.reshape(rows, [tk.extent(sizes, 0), *tk.integers(sizes.fill, "split"), *rest])
-        return TensorList(stack=tk.transpose(stack, [0, *range(2, axis + 2), 1, *range(axis + 2, stack.rank)]))
+        return TensorList(stack=_second_to(stack, axis))
     sizes = sizes.astype("int64")
     if sizes.rank:
         fits = tk.reduce("Sum", sizes, [0], keepdims=0).equals(total)
         return TensorList(pieces=Pieces(rows, tk.required(fits & (sizes >= 0), sizes, fault), axis))
     step = constant(0).like(tk.checked(sizes > 0, tk.unpack(tk.reshape(sizes, [1]), "split"), fault)[0])
+    step = tk.minimum(step, step.like(total) + 1)  # A larger step could overflow.
     starts = tk.positions((step + total - 1) / step) * step
     return TensorList(pieces=Pieces(rows, tk.minimum(starts.like(total) - starts, step), axis))
 
@@ -190,8 +217,8 @@ def length_of(x: TensorList) -> Value:
 def concatenate(x: TensorList, *, axis: int, new_axis: int = 0) -> Value:
     if x.items and x.is_listed:
         return (tk.stack if new_axis else tk.concat)(x.items, axis)
-    if x.pieces and not new_axis:
-        axis = tk.axis_of(axis, x.pieces.rows.rank)
+    if not new_axis and (like := x.pieces.rows if x.pieces else next(iter(x.items), None)):
+        axis = tk.axis_of(axis, like.rank)
         return _first_to(x.along(axis).rows, axis)
     rows = x.stacked()
     axis = tk.axis_of(axis, rows.rank - 1 + new_axis)
