@@ -70,8 +70,8 @@ class Broadcasts:
         members = frozenset(dim for x in tensors for dim in self._members.get(x.shape[axis]) or [x.shape[axis]])
         memo = IMPORTER.get().memo
         if ("broadcast", members) not in memo:
-            sizes = [constant(0).like(tk.extent(x, axis)) for x in tensors]
-            found = functools.reduce(tk.broadcast_extent, map(_as_data, sizes))
+            sizes: list[tk.Extent] = [_as_data(constant(0).like(tk.extent(x, axis))) for x in tensors]
+            found = functools.reduce(tk.broadcast_extent, sizes)
             memo["broadcast", members] = constant(0).like(tk.sized([found])[0])
             self._members[_dim(memo["broadcast", members])] = members
         return memo["broadcast", members]
