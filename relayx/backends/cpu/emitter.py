@@ -125,7 +125,11 @@ class Emitter(CpuBuilder):
     """The builder of one kernel, with loops that are shared among threads or cut into vectors."""
 
     def __init__(
-        self, machine: Machine, widened: Mapping[Tensor, tuple[Tensor, Widening]], written: dict[Hashable, Written]
+        self,
+        machine: Machine,
+        widened: Mapping[Tensor, tuple[Tensor, Widening]],
+        written: dict[Hashable, Written],
+        places: Mapping[Tensor, View] | None = None,
     ) -> None:
         """`written` collects the functions of a region's kernels."""
         super().__init__(has_fma=machine.has_fma)
@@ -133,7 +137,7 @@ class Emitter(CpuBuilder):
         #: For each tensor that is not stored, its narrower source and the function that widens that.
         self.widened = dict(widened)
         #: For each tensor that is stored as a part of another, that part.
-        self.places: Mapping[Tensor, View] = {}
+        self.places = places or {}
         self._written = written
         self._key: Key | None = None
         self._parts: dict[Tensor, Memory] = {}
@@ -145,6 +149,7 @@ class Emitter(CpuBuilder):
         """
         members = [member for kernel in kernels for member in kernel.members]
         touched = [*members, *(view.base for member in members for view in member.operands)]
+        # An `Assemble` skips the operands that are in place, so their places are a part of the key too.
         self._key = None if self.widened else Key(kernels, [*facts, *map(self.places.get, touched)])
         return self._key is not None and self._key.value in self._written
 

@@ -16,6 +16,7 @@ def places(kernels: Sequence[Kernel], results: Sequence[Tensor], lanes: int) -> 
     readers = Counter([*results, *(view.base for tensor in tensors for view in tensor.operands)])
     home = {tensor: kernel for kernel in kernels for tensor in kernel.stored}
     found: dict[Tensor, View] = {}
+    # An outer `Assemble` comes first, since the pieces of an inner one go wherever that goes.
     for tensor in reversed(tensors):
         if not isinstance(tensor, Assemble):
             continue
@@ -29,7 +30,11 @@ def places(kernels: Sequence[Kernel], results: Sequence[Tensor], lanes: int) -> 
 
 
 def _fitted(kernel: Kernel, place: View, lanes: int) -> View | None:
-    """Returns the place in a form that the kernel can store to, if there is one."""
+    """Returns the place in a form that the kernel can store to, if there is one.
+
+    An `Assemble` slices its place, so each axis must have one stride. An `Epilogue` stores whole vectors along a row,
+    so the rows must be contiguous, and those of a chain must still fill a vector. A kernel along rows has no epilogue.
+    """
     if isinstance(kernel.anchor, Assemble):
         shaped = place.reshape(kernel.anchor.shape)
         return shaped if shaped and all(len(axis) < 2 for axis in shaped.axes) else None

@@ -67,11 +67,9 @@ def _kernels(
     places = placing.places([kernel for kernel in kernels if isinstance(kernel, Kernel)], results, machine.lanes)
     for kernel in kernels:
         anchor = kernel.anchor if isinstance(kernel, Kernel) else None
-        if isinstance(anchor, Assemble) and all(view.base in places for view in anchor.operands):
-            continue
-        e = Emitter(machine, recomputation.restore(anchor), written)
-        e.places = places
-        yield e, kernel
+        has_nothing_to_copy = isinstance(anchor, Assemble) and all(view.base in places for view in anchor.operands)
+        if not has_nothing_to_copy:
+            yield Emitter(machine, recomputation.restore(anchor), written, places), kernel
 
 
 def _emit(

@@ -8,7 +8,7 @@ that it reads, so the kernels stay in an order in which they can run.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
 from relayx.backends.toolkit.tensors import (
@@ -96,10 +96,16 @@ def hoist_small_maps(results: Sequence[Tensor]) -> None:
         elif isinstance(tensor, Map) and any(view.is_whole and view.base in follows for view in tensor.operands):
             follows.add(tensor)
             wanted |= {view.base for view in tensor.operands if not all(stride for _, stride in view.flat)}
+    hoist(tensors, wanted, lambda tensor: isinstance(tensor, Map) and is_static(tensor.size) and tensor not in follows)
+
+
+def hoist(tensors: Sequence[Tensor], wanted: Iterable[Tensor], may_move: Callable[[Tensor], bool]) -> None:
+    """Has the wanted tensors and all that they need computed as early as can be. `tensors` are in topological order."""
+    needed = set(wanted)
     for tensor in reversed(tensors):
-        if tensor in wanted and isinstance(tensor, Map) and is_static(tensor.size) and tensor not in follows:
+        if tensor in needed and may_move(tensor):
             tensor.order = -1, tensor.order[1]
-            wanted |= {view.base for view in tensor.operands}
+            needed |= {view.base for view in tensor.operands}
 
 
 def _with_chains_joined(kernels: Sequence[Kernel]) -> list[Kernel]:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from relayx.backends.toolkit.extents import static_all
-from relayx.backends.toolkit.fusion import MAX_MEMBERS, fuse
+from relayx.backends.toolkit.fusion import MAX_MEMBERS, fuse, hoist
 from relayx.backends.toolkit.tensors import Contraction, Map, topological_order
 from relayx.backends.toolkit.views import Tensor, View, coalesce
 from relayx.graph.dim import is_static
@@ -37,6 +37,7 @@ def inline_masks(results: Sequence[Tensor]) -> None:
     """
     #: For each map that only expands smaller tensors, the number of maps that it takes.
     costs: dict[Tensor, int] = {}
+    #: Those maps, and the copies that are made of them.
     masks: set[Tensor] = set()
     for tensor in topological_order(results):
         if not isinstance(tensor, Map):
@@ -48,19 +49,16 @@ def inline_masks(results: Sequence[Tensor]) -> None:
         if expands and _degree(tensor) > 1 and cost <= _MAX_MASK_OPS and not tensor.is_costly:
             costs[tensor] = cost
             masks.add(tensor)
-    _hoist(topological_order(results), masks)
+    _hoist_masks(topological_order(results), masks)
 
 
-def _hoist(tensors: Sequence[Tensor], wanted: set[Tensor]) -> None:
+def _hoist_masks(tensors: Sequence[Tensor], masks: set[Tensor]) -> None:
     """Moves the masks that need no product before all products, so that the one which they mask can absorb them."""
     late: set[Tensor] = set()
     for tensor in tensors:
         if isinstance(tensor, Contraction) or any(view.base in late for view in tensor.operands):
             late.add(tensor)
-    for tensor in reversed(tensors):
-        if tensor in wanted and tensor not in late:
-            tensor.order = -1, tensor.order[1]
-            wanted |= {view.base for view in tensor.operands}
+    hoist(tensors, masks, lambda tensor: tensor not in late)
 
 
 def _degree(tensor: Tensor) -> int:
@@ -69,7 +67,7 @@ def _degree(tensor: Tensor) -> int:
 
 
 class _Copier:
-    """Copies maps through views, up to a budget."""
+    """Copies maps through views, up to a budget. It adds the copies to `maps`."""
 
     def __init__(self, maps: set[Tensor], budget: int) -> None:
         self._maps, self._budget = maps, budget

@@ -65,6 +65,14 @@ def test_one_token_with_masked_chunks_and_scores_far_apart(for_nan, passes, monk
     np.testing.assert_allclose(result[2], unseen, atol=1e-4)
 
 
+def test_one_token_with_quantised_scores_and_a_guard_against_nan():
+    g, steps = Onnx(), (0.25, np.array(128, "uint8"))
+    q, keys = (g.input(value=g.random(1, 2, length, 32).round()) for length in (1, 50))
+    scores = g.MatMul(q, g.Transpose(keys, perm=[0, 1, 3, 2]))
+    weights = g.Softmax(g.DequantizeLinear(g.QuantizeLinear(scores, *steps), *steps))
+    assert g.check(g.MatMul(g.Where(g.IsNaN(weights), 0.0, weights), g.input(1, 2, 50, 32))) == ["attention"]
+
+
 def test_a_mask_is_not_stored_when_its_empty_rows_are_looked_for():
     g = Onnx()
     q, keys, values = (g.dynamic("batch", 2, length, 16) for length in ("new", "total", "total"))

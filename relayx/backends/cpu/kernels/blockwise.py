@@ -97,9 +97,8 @@ class _Product:
             inverse = e.let(broadcast(127 / tir.max(peak, splat(1e-36, "float32", 1)), lanes))
             bits = [e.let(tir.reinterpret(vector_type("int32", lanes), x * inverse + rounder)) for x in values]
             digits = [e.let(number.astype(vector_type("int8", lanes))) for number in bits]
-            total = (
-                across_lanes(e, "sum", [digit.astype(vector_type("float32", lanes)) for digit in digits], lanes) * step
-            )
+            wide = [digit.astype(vector_type("float32", lanes)) for digit in digits]
+            total = across_lanes(e, "sum", wide, lanes) * step
             terms.store(place + 1, step)
         else:
             digits = [x * e.memory(self._factors).load(i * lanes, lanes) for i, x in enumerate(values)]

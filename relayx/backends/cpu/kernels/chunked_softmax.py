@@ -31,10 +31,11 @@ class Softmax:
 
     @staticmethod
     def of(kernel: Kernel) -> Softmax | None:
+        """Returns None if the kernel computes any other op, such as a dequantisation that it repeats as it loads."""
         if not all(member.nodes for member in kernel.members):
             return None
         first, *rest = dict.fromkeys(node for member in kernel.members for node in member.nodes)
-        if first.op != "nn.softmax" or (rest and not _zeroes_nan(rest[-1], first)):
+        if first.op != "nn.softmax" or (rest and not set(rest) <= _nan_guard(rest[-1], first)):
             return None
         [powers] = (member for member in kernel.members if isinstance(member, Map) and member.is_costly)
         return Softmax(powers.function, bool(rest))
@@ -70,15 +71,19 @@ class Softmax:
         return tir.Select(is_valid, value, splat(0, "float32", lanes_of(value))) if self.is_guarded else value
 
 
-def _zeroes_nan(node: Node, x: Node) -> bool:
-    """Tells whether a node is where(isnan(x), 0, x). With dynamic shapes on Relay, the test is int(x <= inf) == 0."""
+def _nan_guard(node: Node, x: Node) -> set[Node]:
+    """Returns the ops of where(isnan(x), 0, x) if the node is that, and otherwise none.
+
+    With dynamic shapes on Relay, the test is int(x <= inf) == 0.
+    """
     if node.op != "where" or not _is(node.inputs[1], 0) or node.inputs[2] is not x:
-        return False
+        return set()
     test = node.inputs[0]
     if test.op == "equal" and _is(test.inputs[1], 0) and test.inputs[0].op == "cast":
-        test = test.inputs[0].inputs[0]
-        return test.op == "less_equal" and test.inputs[0] is x and _is(test.inputs[1], math.inf)
-    return test.op == "isnan" and test.inputs[0] is x
+        bound = test.inputs[0].inputs[0]
+        is_test = bound.op == "less_equal" and bound.inputs[0] is x and _is(bound.inputs[1], math.inf)
+        return {node, test, test.inputs[0], bound} if is_test else set()
+    return {node, test} if test.op == "isnan" and test.inputs[0] is x else set()
 
 
 def _is(node: Node, number: float) -> bool:

@@ -51,9 +51,8 @@ def emit_convolution(e: Emitter, kernel: Kernel, tensor: Convolution, allow_wino
         restated, plan = chosen
         if restated is not tensor:
             space_to_depth.emit_image(e, tensor, restated)
-        (winograd_small if plan.is_small else winograd_3d if plan.planes > 1 else winograd).emit(
-            e, kernel, restated, plan
-        )
+        method = winograd_small if plan.is_small else winograd_3d if plan.planes > 1 else winograd
+        method.emit(e, kernel, restated, plan)
         return "winograd"
     if allow_winograd and (line := winograd_1d.choose(e.machine, tensor)):
         winograd_1d.emit(e, kernel, tensor, line)

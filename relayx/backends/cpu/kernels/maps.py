@@ -104,6 +104,7 @@ class Epilogue:
                 memory.store(index, value)
 
     def _element(self, tensor: Tensor, row: Any, column: Any) -> tuple[Memory, Any]:
+        """Returns the memory and the index at which an element of a member is stored."""
         if not (place := self._e.places.get(tensor)):
             return self._e.memory(tensor), row * self._columns + column
         table = place.reshape((place.size // self._columns, self._columns))
@@ -207,6 +208,7 @@ def destinations(tensor: Assemble, places: Mapping[Tensor, View]) -> Iterator[Vi
 
 
 def emit_assemble(e: Emitter, tensor: Assemble) -> None:
+    """Copies the operands, except those that their own kernels have stored in place."""
     for source, destination in zip(tensor.operands, destinations(tensor, e.places), strict=True):
         if source.base in e.places:
             continue

@@ -96,7 +96,10 @@ class _MixedImage(Image):
     def _transform_pixels(
         self, e: Emitter, item: Any, z: Any, spot: Any, scratch: Tensor, to: Any, stride: int, run: tuple[Any, int]
     ) -> None:
-        """Mixes the planes of a tile into L1 first, since that reads them in the order of memory."""
+        """Mixes the planes of a tile into L1 first, since that reads them in the order of memory.
+
+        Only `transformed_rows` leads here, so `run` has all the channels.
+        """
         (height, width), channels, to = self._plan.sides, self._channels, e.let(to)
         with e.scratch(height * width * channels) as patch:
             self._mix(e, item, z, spot, patch)
