@@ -23,6 +23,8 @@ def register_missing() -> None:
         for name in op.names_in("relay"):
             if not tvm.ir.Op.get(name).get_attr("FShapeFunc"):
                 registry.register_shape_func(name, False, function)
+    # TVM's own leaves the groups out of the number of channels.
+    registry.register_shape_func("nn.conv2d_transpose", False, _transposed, level=11)
 
 
 def vector(extents: Sequence[Any]) -> Any:
@@ -48,3 +50,16 @@ def _pooled(attrs: Any, shapes: Any, _ranks: Any) -> list[Any]:
         room += strides[axis] - 1 if attrs.ceil_mode else 0
         extents[layout.index(letter)] = (extents[layout.index(letter)] + room) // strides[axis] + 1
     return [vector(extents)]
+
+
+def _transposed(attrs: Any, shapes: Any, _ranks: Any) -> list[Any]:
+    layouts = str(attrs.data_layout), str(attrs.kernel_layout)
+    data, kernel = ({letter: shapes[i][axis] for axis, letter in enumerate(layouts[i])} for i in range(2))
+    strides, dilations, padding, extras = (
+        [*map(int, values)] * 4 for values in (attrs.strides, attrs.dilation, attrs.padding, attrs.output_padding)
+    )
+    extents = {"N": data["N"], "C": kernel["O"] * int(attrs.groups)}
+    for axis, letter in enumerate("HW"):
+        reach = (kernel[letter] - 1) * dilations[axis] + 1
+        extents[letter] = (data[letter] - 1) * strides[axis] + reach + extras[axis] - padding[axis] - padding[axis + 2]
+    return [vector([extents[letter] for letter in str(attrs.out_layout) or layouts[0]])]

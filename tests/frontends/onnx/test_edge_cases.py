@@ -163,6 +163,15 @@ def test_ceil_mode_drops_a_window_that_starts_in_the_padding():
     assert_close(results, reference(model, g.feed))
 
 
+def test_a_grouped_transposed_convolution_that_is_left_to_tvms_virtual_machine():
+    text = """g (float[n, 4, 3, 5] x, bool c) => (y) {
+        t = ConvTranspose<group = 2, strides = [2, 3], pads = [1, 0, 0, 2], output_padding = [1, 0]>(x, w)
+        y = If(c) <then_branch = a () => (p) { p = Relu(t) }, else_branch = b () => (q) { q = Neg(t) }>
+    }"""
+    model, feed = parse(text, w=floats(4, 3, 3, 3)), {"x": floats(2, 4, 3, 5), "c": np.array(True)}
+    assert_close(relayx.compile(model, backends=[])(**feed), reference(model, feed), 1e-5)
+
+
 @pytest.mark.parametrize(
     "trips, go, step",
     [(0, 1, "s = Mul(w, x)"), (3, 0, "s = Cast<to = 7>(i)"), (0, 1, "s = Gather(rows, i)")],
