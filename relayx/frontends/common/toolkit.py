@@ -186,12 +186,7 @@ def broadcast_extent(a: Extent, b: Extent) -> Extent:
         return broadcast_extent(b, a)
     if a.entries is None or b.entries is None:
         return where(a.equals(1), b, a)
-    return a if is_same(a, b) else emit("Max", a, b)
-
-
-def is_same(a: Value, b: Value) -> bool:
-    """Returns whether two extents have one formula."""
-    return a.entries is not None and b.entries is not None and dim.are_alike(a.entries.item(), b.entries.item())
+    return a if dim.are_alike(a.entries.item(), b.entries.item()) else emit("Max", a, b)
 
 
 def broadcast_to(x: Value, sizes: Sequence[Extent]) -> Value:

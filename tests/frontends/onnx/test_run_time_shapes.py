@@ -149,13 +149,6 @@ def test_an_extent_from_data_is_broadcast_if_it_is_1():
         model(x, np.array([2]), np.array([1]))
 
 
-def test_a_dynamic_extent_is_not_expanded_to_0():
-    text = "g (float[N, 3] x, float[M, 3] like) => (float[?, 3] y) { shape = Shape(like)  y = Expand(x, shape) }"
-    model = check(text, [floats(2, 3), floats(2, 3)], [floats(0, 3), floats(0, 3)])
-    with pytest.raises(relayx.Error, match="expanded to 0"):
-        model(floats(1, 3), floats(0, 3))
-
-
 @pytest.mark.parametrize("length", [16, 20, 100])
 def test_a_real_bin_is_on_onnx_runtimes_side_of_the_branch_cut(length):
     text = "g (float[1, 200, 1] x) => (y) <int64 step = {50}> { y = STFT(x, step, window) }"

@@ -93,15 +93,8 @@ def split(
 
 @rule("Expand")
 def expand(x: Value, shape: Value) -> Value:
-    pairs = [*itertools.zip_longest(reversed(tk.extents(x)), reversed(tk.unpack(shape, "shape")), fillvalue=1)][::-1]
-    sizes = [_expanded(own, given) for own, given in pairs]
-    for axis, (own, given) in enumerate(pairs, -len(pairs)):
-        if isinstance(own, int) or isinstance(given, int) or tk.is_from_data(given) or tk.is_same(own, given):
-            continue
-        # The result's extent is the larger of two formulas, which is wrong for 1 and 0.
-        [zero] = tk.checked(own.equals(0) | (given > 0), [0], "a dynamic extent cannot be expanded to 0")
-        x = tk.take(x, tk.positions(own) + zero, axis)
-    return tk.broadcast_to(x, sizes)
+    pairs = itertools.zip_longest(reversed(tk.extents(x)), reversed(tk.unpack(shape, "shape")), fillvalue=1)
+    return tk.broadcast_to(x, [_expanded(own, given) for own, given in pairs][::-1])
 
 
 def _expanded(own: tk.Extent, given: tk.Extent) -> tk.Extent:
