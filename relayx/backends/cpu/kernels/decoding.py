@@ -78,7 +78,9 @@ class _Attention:
     def __init__(self, e: Emitter, scores: Kernel, result: Kernel, count: int) -> None:
         assert scores.anchor and result.anchor
         self._e, self._scores, self._result, self._count = e, scores, result, count
-        (self._queries, self._keys), (self._weights, self._values) = scores.anchor.operands, result.anchor.operands
+        (self._queries, keys), (self._weights, self._values) = scores.anchor.operands, result.anchor.operands
+        #: As (head, entry, channel), like the values.
+        self._keys = keys.transpose((0, 2, 1))
         self._heads, self._length, columns = self._values.shape
         self._columns, self._chunks = static(columns), ceil_div(self._length, _CHUNK)
         shape = self._heads, self._chunks, count, columns
@@ -138,13 +140,13 @@ class _Attention:
 
         Yields the query, the first key and their products. A lane past the last key has no meaning.
         """
-        e, lanes, count, keys = self._e, self._e.machine.lanes, self._count, self._keys.transpose((0, 2, 1))
+        e, lanes, count, keys = self._e, self._e.machine.lanes, self._count, self._keys
         queries = [e.let(self._queries.at(head, row)) for row in range(count)]
         with e.loop(div_mod(size + (lanes - 1), lanes)[0]) as vector, e.scratch(count * lanes * lanes) as terms:
             first = e.let(chunk * _CHUNK + vector * lanes)
             key, value = e.let(keys.at(head, first)), e.let(self._values.at(head, first))
             with e.loop(tir.min(to_index(size - vector * lanes), lanes)) as i:
-                _prefetch(e, self._values, value + offset_along(self._values.axes[1], i))
+                _prefetch(e, self._values, value, i)
                 start = e.let(key + offset_along(keys.axes[1], i))
                 parts = {at: e.let(e.memory(keys.base).load(start + at, lanes)) for at, _ in e.vectors(keys.shape[2])}
                 for row, query in enumerate(queries):
@@ -172,7 +174,7 @@ class _Attention:
         options = (tiling for tiling in Tiling.options(e.machine, self._count) if columns % tiling.width == 0)
         tiling = min(options, key=lambda tiling: tiling.cycles(columns))
         next_chunk, next_head = div_mod(task + 1, self._heads)
-        ahead = e.let(keys.at(next_head, 0, next_chunk * _CHUNK))
+        ahead = e.let(keys.at(next_head, next_chunk * _CHUNK))
         with e.loop(tiling.tiles) as number, e.loop(columns // tiling.width) as panel:
             first, column = e.let(tiling.first_row(number)), panel * tiling.width
             start = e.let(values.at(head, chunk * _CHUNK) + column)
@@ -181,7 +183,7 @@ class _Attention:
                     tile.fill(lambda *_: splat(0, "float32", e.machine.lanes))
                     with e.loop(size) as key:
                         with e.when(tir.EQ(to_index(number + panel), to_index(0))):
-                            _prefetch(e, keys.transpose((0, 2, 1)), ahead + offset_along(keys.axes[2], key))
+                            _prefetch(e, keys, ahead, key)
                         left = View(weights.base, weights.offset + key, (weights.axes[0], ()))
                         right = View(values.base, start + offset_along(values.axes[1], key), ((), values.axes[2]))
                         tile.add_product(left, first, right, None)
@@ -204,8 +206,9 @@ class _Attention:
                 epilogue(number, at, lanes, totals.load(at, lanes))
 
 
-def _prefetch(e: Emitter, cache: View, start: Any) -> None:
-    """Prefetches the entry at this offset of (head, entry, channel)."""
+def _prefetch(e: Emitter, cache: View, origin: Any, entry: Any) -> None:
+    """Prefetches one entry of (head, entry, channel), counted from that at the offset `origin`."""
+    start = origin + offset_along(cache.axes[1], entry)
     for line in range(0, static(cache.shape[2]), LINE):
         e.memory(cache.base).stream(start + line)
 
