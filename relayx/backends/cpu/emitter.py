@@ -226,17 +226,19 @@ class Emitter(CpuBuilder):
                         yield self.let(begin + index)
 
     @contextmanager
-    def divided_loop(self, tasks: Dim, parts: int, work: Dim) -> Iterator[tuple[Any, Share]]:
+    def divided_loop(
+        self, tasks: Dim, parts: int, work: Dim, each_thread: Scope = nullcontext
+    ) -> Iterator[tuple[Any, Share]]:
         """Opens a shared loop over tasks that are best done whole, but may be cut into this many parts.
 
         If the tasks are few, each thread gets an even run of all the parts, and does those of one task together. So a
         task is cut only as far as there are threads for it. Yields a task, and this thread's share of it.
         """
         if parts == 1 or estimate(tasks, 1) >= THREADS or estimate(work) < PARALLEL_WORK:
-            with self.loop(tasks, work=work) as task:
+            with self.loop(tasks, work=work, each_thread=each_thread) as task:
                 yield task, Share(0, 1, 1)
             return
-        with self._launch(), self.local(2, "int32") as run:
+        with self._launch(), each_thread(), self.local(2, "int32") as run:
             run.store(0, to_index(tasks * parts))
             run.store(1, to_index(0))
             with self.for_loop(tasks * parts, tir.ForKind.PARALLEL) as step:
@@ -298,6 +300,14 @@ class Emitter(CpuBuilder):
         """Adds functions in LLVM IR to those that the kernel may call."""
         if llvm_ir not in self.llvm_ir:
             self.llvm_ir += llvm_ir
+
+    @contextmanager
+    def outlined(self) -> Iterator[None]:
+        """Opens a block that becomes a function, so that LLVM keeps none of its values in the caller's registers."""
+        with self.nested(lambda body: tir.AttrStmt(to_index(0), "compute_scope", "outlined", body)):
+            yield
+        # TVM would give what follows the inner function's debug location, until it meets another statement.
+        self.emit(tir.Evaluate(to_index(1)))
 
     def spans(self, extent: Dim, width: int) -> Iterator[tuple[Any, int]]:
         """Cover `extent` with a loop of steps of `width`, then shorter steps. Yields each start and width.

@@ -47,6 +47,8 @@ class Machine:
     may_split: bool = True
     #: Whether L1 tracks enough misses for one stream into it to take the memory's whole bandwidth, as on Zen 5.
     has_deep_l1: bool = False
+    #: Whether two vector additions can start in a cycle beside its two multiply-adds, as on Zen 5.
+    has_adders: bool = False
 
     def tile_dot(self, dtype: str) -> Dot | None:
         return next((item for item in self.tile_dots if item.dtype == dtype), None)
@@ -88,6 +90,7 @@ class Machine:
             )
         found = tuple(dots[name] for name in dots if name in features)
         tiles = tuple(dot for name, dot in _TILE_DOTS.items() if cpu.has_amx and name in features)
+        is_zen_5 = {"sse4a", "avx512vp2intersect"} <= features
         return Machine(
             lanes,
             registers,
@@ -97,5 +100,6 @@ class Machine:
             converts_float16=is_arm or "f16c" in features,
             rounds_bfloat16="avx512bf16" in features,
             tile_dots=tiles,
-            has_deep_l1={"sse4a", "avx512vp2intersect"} <= features,
+            has_deep_l1=is_zen_5,
+            has_adders=is_zen_5,
         )

@@ -8,7 +8,18 @@ from dataclasses import replace
 from relayx.backends import Program, Subgraph
 from relayx.backends.cpu import microcontroller, placing, splitting
 from relayx.backends.cpu.emitter import Emitter
-from relayx.backends.cpu.kernels import amx_gemm, attention, blockwise, gemm, im2col, lookups, maps, reductions, windows
+from relayx.backends.cpu.kernels import (
+    amx_gemm,
+    attention,
+    blockwise,
+    gemm,
+    im2col,
+    lookups,
+    maps,
+    paired_gemm,
+    reductions,
+    windows,
+)
 from relayx.backends.cpu.kernels.block_panels import BlockPanels, is_blockwise
 from relayx.backends.cpu.kernels.convolution import emit_convolution, emit_operands
 from relayx.backends.cpu.machine import Machine
@@ -93,7 +104,10 @@ def _emit(
         case Convolution() if uses_amx(e.machine, anchor, allow_winograd):
             amx_gemm.emit_product(e, kernel, *emit_operands(e, anchor), anchor.bias)
         case Matmul():
-            gemm.emit_product(e, kernel, anchor.operands[0], anchor.operands[1], anchor.bias)
+            left, right = anchor.operands
+            may_pair = allow_winograd and not lookups.is_tied(anchor, tensors)
+            if not (may_pair and paired_gemm.emit_product(e, kernel, anchor, left, right)):
+                gemm.emit_product(e, kernel, left, right, anchor.bias)
         case Convolution():
             return emit_convolution(e, kernel, anchor, allow_winograd)
         case Pool():

@@ -17,6 +17,7 @@ from relayx.target import cpu_features, targets
 from tests.support.amx import FEATURES, SAPPHIRE_RAPIDS, counter, needs_emulation, with_tiles
 from tests.support.instructions import disassembly, rounded
 from tests.support.ir import assert_close
+from tests.support.kernel_cases import products
 from tests.support.oracle import Onnx, kernels, numbers, reference
 
 pytestmark = pytest.mark.skipif(cpu_features.architecture() != "x86_64", reason="AMX is x86's")
@@ -46,30 +47,6 @@ def always(formats, monkeypatch):
     monkeypatch.setattr(amx_choice, "_MIN_SPLIT_DEPTH", 1)
     monkeypatch.setattr(amx_choice, "_MIN_SPLIT_ROWS", 1)
     return formats
-
-
-def products(g, weights):
-    """Nine products, which between them have every kind of remainder and both ways to share out the work."""
-
-    def matmul(left, columns, *batch):
-        return g.MatMul(g.input(*left), weights(*batch, left[-1], columns))
-
-    def convolution(image, outputs, *window, group=1, **attrs):
-        kernel = weights(outputs, image[1] // group, *window)
-        return g.Conv(g.input(*image), kernel, g.random(outputs), group=group, **attrs)
-
-    residual = g.input(297, 70)
-    return [
-        g.Relu(g.Add(g.Add(matmul([297, 67], 70), g.random(70)), residual)),
-        matmul([790, 32], 40),
-        g.Add(matmul([3, 9, 128], 33, 3), g.random(33)),
-        g.Add(matmul([37, 40], 50, 3), g.random(3, 1, 50)),
-        matmul([2, 1, 20, 5], 64, 3),
-        convolution([1, 3, 17, 15], 24, 5, 5, strides=[2, 2], pads=[2] * 4),
-        convolution([2, 12, 6, 7], 80, 2, 3, group=2, pads=[1, 0, 1, 2], strides=[2, 1]),
-        convolution([1, 9, 4, 5, 6], 48, 2, 2, 2, dilations=[1, 2, 1]),
-        convolution([1, 40, 64], 32, 1),
-    ]
 
 
 def test_bfloat16_rounds_the_operands_and_nothing_else(always):

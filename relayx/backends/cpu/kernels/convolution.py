@@ -10,6 +10,7 @@ from relayx.backends.cpu.emitter import Emitter
 from relayx.backends.cpu.kernels import (
     gemm,
     im2col,
+    paired_gemm,
     pixels,
     space_to_depth,
     windows,
@@ -57,7 +58,9 @@ def emit_convolution(e: Emitter, kernel: Kernel, tensor: Convolution, allow_wino
     if allow_winograd and (line := winograd_1d.choose(e.machine, tensor)):
         winograd_1d.emit(e, kernel, tensor, line)
         return "winograd"
-    gemm.emit_product(e, kernel, *emit_operands(e, tensor), tensor.bias)
+    left, right = emit_operands(e, tensor)
+    if not (allow_winograd and paired_gemm.emit_product(e, kernel, tensor, left, right)):
+        gemm.emit_product(e, kernel, left, right, tensor.bias)
     return "convolution"
 
 

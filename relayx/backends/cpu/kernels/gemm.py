@@ -11,8 +11,11 @@ through one slice of the depth after another, and keeps their sums in memory of 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,7 +24,7 @@ from relayx.backends.cpu import narrow, packed_dot
 from relayx.backends.cpu.emitter import Emitter, Memory, Share
 from relayx.backends.cpu.kernels import dots, gemv
 from relayx.backends.cpu.kernels.maps import Epilogue
-from relayx.backends.cpu.kernels.tiles import LINE, Blocks, Prefetch, Tile, Tiling, pack
+from relayx.backends.cpu.kernels.tiles import LINE, PAIRED_STEPS, Blocks, Prefetch, Tile, Tiling, pack
 from relayx.backends.cpu.machine import Machine
 from relayx.backends.toolkit import (
     Constant,
@@ -65,7 +68,7 @@ class TiledGemm:
     def __init__(
         self, e: Emitter, kernel: Kernel, left: View, right: View, bias: np.ndarray | None, tiling: Tiling
     ) -> None:
-        self._e, self._left, self._tiling, self._columns = e, left, tiling, right.shape[2]
+        self._e, self.left, self.tiling, self._columns = e, left, tiling, right.shape[2]
         self._is_grouped, self._dtype = kernel.columns != self._columns, right.dtype
         bias = None if bias is None else pack(bias.reshape(-1, 1, static(self._columns)), tiling.width)
         self.biases = None if bias is None else constant(bias)
@@ -74,98 +77,173 @@ class TiledGemm:
         self._has_weights = isinstance(right.base, Constant)
         self.panels = self.packed.shape[1]
         self.epilogue = Epilogue(e, kernel)
+        self._is_unrolled = self.epilogue.cost <= _MAX_UNROLLED_COST and not tiling.is_paired
+
+    def emit(self, size: Dim, may_stream: bool) -> None:
+        """Writes a kernel that is this product, and has `size` results."""
+        work = estimate(size) * (estimate(self.left.shape[2]) // 4 + self.epilogue.cost)
+        for is_one in gemv.branches(self._e, self.tiling.rows, 1) if may_stream else [False]:
+            if is_one:
+                self._emit_row(work)
+            elif slices := self._slices():
+                self._emit_blocks(slices, work)
+            else:
+                self._emit_tiles(work)
+
+    def _emit_tiles(self, work: int) -> None:
+        e, tiling, left = self._e, self.tiling, self.left
+        block, share = (_block(e.machine, item, left, self._columns) for item in (tiling, tiling.likely))
+        blocks = ceil_div(tiling.tiles, block)
+        has_next = isinstance(self.packed.base, Constant) and (share != 1 or tiling.tiles == 1)
+        most = block if isinstance(block, int) else _max_tiles(e.machine, tiling, left)
+        tasks, each_thread = left.shape[0] * blocks * self.panels * block, partial(self._each_thread, most)
+        with e.loop(tasks, work=work, each_thread=each_thread) as task:
+            rest, within = div_mod(task, block)
+            number, panel = div_mod(rest, self.panels)
+            item, block_index = div_mod(number, blocks)
+            item, panel, begin = e.let(item), e.let(panel), e.let(block_index * block)
+            index = e.let(begin + within)
+            with e.when(blocks * block == tiling.tiles or index < to_index(tiling.tiles)):
+                self._enter_block(item, begin, begin + block)
+                self.emit_tile(item, panel, index, Prefetch(within, static(share)) if has_next else None)
+
+    def _emit_blocks(self, slices: View, work: int) -> None:
+        e, tiling, batch = self._e, self.tiling, self.left.shape[0]
+        few = max(estimate(batch * self.panels, 1) * static(tiling.likely.tiles) // _MIN_TASKS, 2)
+        runs = Blocks(tiling, min(_max_tiles(e.machine, tiling, self.left), few, _MAX_SLICED_TILES))
+        each_thread = partial(self._each_thread, runs.most_tiles)
+        with e.divided_loop(batch * runs.count * self.panels, runs.most_tiles, work, each_thread) as (task, part):
+            rest, panel = div_mod(task, self.panels)
+            item, index = map(e.let, div_mod(rest, runs.count))
+            self.emit_block(item, e.let(panel), runs, index, part, slices)
+
+    def _slices(self) -> View | None:
+        """Returns the left operand as (batch, slice, rows, depth), if panels are too deep and it can be cut evenly."""
+        batch, rows, depth = self.left.shape
+        sizes = (size for size in slice_sizes(self._e.machine, self.tiling, depth) if depth % size == 0)
+        views = (self.left.reshape((batch, rows, depth // size, size)) for size in sizes)
+        return next((view.transpose((0, 2, 1, 3)) for view in views if view), None)
+
+    def _each_thread(self, tiles: int) -> AbstractContextManager[None]:
+        """Opens a block around all that one thread does, in which no block of rows has more than this many tiles."""
+        return nullcontext()
+
+    def _enter_block(self, item: Any, begin: Any, end: Any) -> None:
+        """Prepares for a task that reads no rows but those of the tiles from `begin` to before `end`."""
+
+    def _data(self, left: View, row: Any) -> tuple[View, Any]:
+        """Returns what a tile reads in place of a part of the left operand, and where one of its rows is in that."""
+        return left, row
 
     def emit_tile(self, item: Any, panel: Any, index: Any, prefetch: Prefetch | None = None) -> None:
-        e, tiling = self._e, self._tiling
+        e, tiling = self._e, self.tiling
         first = e.let(tiling.first_row(index))
-        (row, column), bias = self._corner(item, panel, first), self._bias(item, panel)
+        (row, column), start = self._corner(item, panel, first), self._start(item, panel, first)
         for height in tiling.heights(e, index):
-            with Tile.open(e, height, tiling.vectors, self._dtype) as tile:
+            with Tile.open(e, height, tiling.vectors, self._dtype, tiling.is_paired) as tile:
                 for i, at in tile.cells if self._has_weights else ():
                     if at % LINE == 0:
                         self.epilogue.prefetch(row + i, column + at)
-                tile.fill(lambda _, at: bias(at))
-                tile.add_product(self._left.select(item), first, self.packed.select(item, panel), prefetch)
+                tile.fill(start)
+                tile.add_product(*self._data(self.left.select(item), first), self.packed.select(item, panel), prefetch)
                 rows = height if is_static(tiling.rows) else e.let(tir.min(to_index(tiling.rows) - first, height))
                 for count in e.pieces(panel, self._columns, tiling.width):
-                    self._finish(tile, rows, count, row, column)
+                    self._finish(tile, rows, count, item, panel, first)
 
     def emit_block(self, item: Any, panel: Any, blocks: Blocks, index: Any, share: Share, slices: View) -> None:
         """Writes one block of tiles, a slice of the depth at a time.
 
         `slices` is the left operand as (batch, slice, rows, depth).
         """
-        e, packed, width = self._e, self.packed, self._tiling.width
+        e, packed, width = self._e, self.packed, self.tiling.width
         begin, end, first_row, last_row = blocks.bounds(e, index, share)
-        bias = self._bias(item, panel)
+        self._enter_block(item, begin, end)
+        start = self._start(item, panel, first_row)
         with e.scratch(blocks.most_rows * width, self._dtype) as sums:
             with e.loop(blocks.most_rows) as i:
                 for at, _ in e.vectors(width):
-                    sums.store(i * width + at, bias(at))
+                    sums.store(i * width + at, start(i, at))
             with e.loop(slices.shape[1]) as part:
                 right = View(packed.base, e.let(packed.at(item, panel, part * slices.shape[3])), packed.axes[2:])
                 for tile, first, prefetch in blocks.sweep(e, begin, end, self._dtype):
                     place = e.let((first - first_row) * width)
                     tile.load(sums, place, width)
-                    tile.add_product(slices.select(item, part), first, right, prefetch)
+                    tile.add_product(*self._data(slices.select(item, part), first), right, prefetch)
                     tile.spill(sums, place, width)
             for count in e.pieces(panel, self._columns, width):
-                self._finish_rows(sums, last_row - first_row, count, *self._corner(item, panel, first_row))
+                self._finish_rows(sums, last_row - first_row, count, item, panel, first_row)
 
-    def emit_row(self, work: int) -> None:
+    def _emit_row(self, work: int) -> None:
         """Writes the whole product, for one row."""
-        e, packed, width = self._e, self.packed, self._tiling.width
+        e, packed, width = self._e, self.packed, self.tiling.width
 
         def multiply(item: Any, panels: list[Any], sums: Memory) -> None:
-            biases = [self._bias(item, panel) for panel in panels]
-            with Tile.open(e, 1, len(panels) * self._tiling.vectors, self._dtype) as tile:
-                tile.fill(lambda _, at: biases[at // width](at % width))
+            self._enter_block(item, 0, 1)
+            firsts = [self._start(item, panel, 0) for panel in panels]
+            with Tile.open(e, 1, len(panels) * self.tiling.vectors, self._dtype, self.tiling.is_paired) as tile:
+                tile.fill(lambda _, at: firsts[at // width](0, at % width))
                 starts = [e.let(packed.at(item, panel)) for panel in panels]
-                tile.add_streams(self._left.select(item), packed.base, starts, gemv.ahead(e.machine))
+                tile.add_streams(self._data(self.left.select(item), 0)[0], packed.base, starts, gemv.ahead(e.machine))
                 tile.spill(sums, 0, tile.width)
 
         def finish(item: Any, panel: Any, sums: Memory) -> None:
             for count in e.pieces(panel, self._columns, width):
-                self._finish_rows(sums, 1, count, *self._corner(item, panel, 0))
+                self._finish_rows(sums, 1, count, item, panel, 0)
 
-        gemv.emit(e, packed.shape[0], static(self.panels), width, self._dtype, work, multiply, finish)
+        gemv.emit(
+            e,
+            packed.shape[0],
+            static(self.panels),
+            width,
+            self._dtype,
+            work,
+            multiply,
+            finish,
+            partial(self._each_thread, 1),
+        )
 
     def _corner(self, item: Any, panel: Any, row: Any) -> tuple[Any, Any]:
         """Returns the kernel's row and column for a row of the product and the start of a panel."""
-        column = panel * self._tiling.width
-        return (row, item * self._columns + column) if self._is_grouped else (item * self._tiling.rows + row, column)
+        column = panel * self.tiling.width
+        return (row, item * self._columns + column) if self._is_grouped else (item * self.tiling.rows + row, column)
 
-    def _bias(self, item: Any, panel: Any) -> Callable[[int], Any]:
-        """Returns a function from a column of the panel to the first value of its sums."""
-        lanes = self._tiling.lanes
+    def _start(self, item: Any, panel: Any, first: Any) -> Callable[[Any, int], Any]:
+        """Returns a function from a row, counted from `first`, and a column of the panel to the sums' first value."""
+        lanes = self.tiling.lanes
         if self.biases is None:
-            return lambda _: splat(0, self._dtype, lanes)
+            return lambda *_: splat(0, self._dtype, lanes)
         memory, start = self._e.memory(self.biases.base), self._e.let(self.biases.at(item, panel))
-        return lambda at: memory.load(start + at, lanes)
+        return lambda _, at: memory.load(start + at, lanes)
 
-    def _finish(self, tile: Tile, rows: Any, count: Dim, row: Any, column: Any) -> None:
-        """Run the epilogue on the first `rows` rows and `count` columns of a tile."""
-        e, lanes, width = self._e, self._tiling.lanes, tile.width
-        if self.epilogue.cost <= _MAX_UNROLLED_COST and isinstance(count, int) and count % lanes == 0:
+    def _finish(self, tile: Tile, rows: Any, count: Dim, item: Any, panel: Any, first: Any) -> None:
+        """Runs the epilogue on the first `rows` rows and `count` columns of a tile."""
+        e, lanes, (row, column) = self._e, self.tiling.lanes, self._corner(item, panel, first)
+        if self._is_unrolled and isinstance(count, int) and count % lanes == 0:
             for i in range(tile.height):
                 with e.when(i == 0 or i < rows):
                     for at in range(0, count, lanes):
                         self.epilogue(row + i, column + at, lanes, tile[i, at])
             return
-        with e.local(tile.height * width, self._dtype) as sums:
-            tile.spill(sums, 0, width)
-            self._finish_rows(sums, rows, count, row, column)
+        with e.scratch(tile.height * tile.width, self._dtype) as sums:
+            tile.spill(sums, 0, tile.width)
+            self._finish_rows(sums, rows, count, item, panel, first)
 
-    def _finish_rows(self, sums: Memory, rows: Any, count: Dim, row: Any, column: Any) -> None:
-        with self._e.loop(rows) as i:
-            for at, some in self._e.vectors(count, self.epilogue.together):
-                self.epilogue(row + i, column + at, some, sums.load(i * self._tiling.width + at, some))
+    def _finish_rows(self, sums: Memory, rows: Any, count: Dim, item: Any, panel: Any, first: Any) -> None:
+        e, (row, column) = self._e, self._corner(item, panel, first)
+        with e.loop(rows) as i:
+            result = self._results(Memory(e, sums.buffer, sums.origin - i * self.tiling.width), item, panel, first + i)
+            for at, some in e.vectors(count, self.epilogue.together):
+                self.epilogue(row + i, column + at, some, result(at, some))
+
+    def _results(self, sums: Memory, item: Any, panel: Any, row: Any) -> Callable[[Any, int], Any]:
+        """Returns a function from a column of the panel and lanes to the product, given the sums of one row."""
+        return sums.load
 
 
 def emit_product(e: Emitter, kernel: Kernel, left: View, right: View, bias: np.ndarray | None) -> None:
     if (
         kernel.columns == right.shape[2]
-        and not _streams(e.machine, left, right)
+        and not streams(e.machine, left, right)
         and dots.is_faster(e.machine, left, right)
     ):
         dots.emit(e, kernel, left, right, bias)
@@ -175,14 +253,8 @@ def emit_product(e: Emitter, kernel: Kernel, left: View, right: View, bias: np.n
         left = replace(left, axes=(*left.axes[:2], coalesce([*outer, (run // together, together)])))
     tiling = _tiling(e.machine, left, right)
     product = TiledGemm(e, kernel, left, right, bias, tiling)
-    if e.repeats([kernel], left, product.packed, product.biases):
-        return
-    work = estimate(kernel.size) * (estimate(left.shape[2]) // 4 + product.epilogue.cost)
-    for is_one in gemv.branches(e, tiling.rows, 1) if _streams(e.machine, left, right) else [False]:
-        if is_one:
-            product.emit_row(work)
-        else:
-            _emit_tiles(e, product, tiling, left, right.shape[2], work)
+    if not e.repeats([kernel], left, product.packed, product.biases):
+        product.emit(kernel.size, streams(e.machine, left, right))
 
 
 def packed_weights(e: Emitter, left: View, right: View) -> View:
@@ -190,51 +262,27 @@ def packed_weights(e: Emitter, left: View, right: View) -> View:
     return _packed(e, right, _tiling(e.machine, left, right).width, left.dtype, may_narrow=True)
 
 
-def _streams(machine: Machine, left: View, right: View) -> bool:
+def streams(machine: Machine, left: View, right: View) -> bool:
     """Tells whether a product may have one row, and weights that then come from beyond L2."""
     least = machine.l2 if is_static(left.shape[1]) else machine.l2 // 8
     return right.is_constant and gemv.may_be_one(left.shape[1]) and 4 * static(right.size) >= least
 
 
 def _tiling(machine: Machine, left: View, right: View) -> Tiling:
-    if left.shape[1] == 1 and _streams(machine, left, right):
+    if left.shape[1] == 1 and streams(machine, left, right):
         return Tiling(1, 1, 2, machine.lanes)
     return Tiling.choose(machine, left.shape[1], right.shape[2], right.dtype)
 
 
-def _emit_tiles(e: Emitter, product: TiledGemm, tiling: Tiling, left: View, columns: Dim, work: int) -> None:
-    batch = left.shape[0]
-    if slices := _slices(e.machine, tiling, left):
-        few = max(estimate(batch * product.panels, 1) * static(tiling.likely.tiles) // _MIN_TASKS, 2)
-        runs = Blocks(tiling, min(_max_tiles(e.machine, tiling, left), few, _MAX_SLICED_TILES))
-        with e.divided_loop(batch * runs.count * product.panels, runs.most_tiles, work) as (task, part):
-            rest, panel = div_mod(task, product.panels)
-            item, index = map(e.let, div_mod(rest, runs.count))
-            product.emit_block(item, e.let(panel), runs, index, part, slices)
-        return
-
-    block, share = _block(e.machine, tiling, left, columns), static(_block(e.machine, tiling.likely, left, columns))
-    blocks = ceil_div(tiling.tiles, block)
-    streams = isinstance(product.packed.base, Constant) and (share > 1 or tiling.tiles == 1)
-    with e.loop(batch * blocks * product.panels * block, work=work) as task:
-        rest, within = div_mod(task, block)
-        rest, panel = div_mod(rest, product.panels)
-        item, block_index = div_mod(rest, blocks)
-        item, panel, index = e.let(item), e.let(panel), e.let(block_index * block + within)
-        with e.when(blocks * block == tiling.tiles or index < to_index(tiling.tiles)):
-            product.emit_tile(item, panel, index, Prefetch(within, share) if streams else None)
-
-
-def _slices(machine: Machine, tiling: Tiling, left: View) -> View | None:
-    """Returns the left operand as (batch, slice, rows, depth), if panels are too deep and it can be cut evenly."""
-    (batch, rows, depth), step = left.shape, 4 * tiling.width
+def slice_sizes(machine: Machine, tiling: Tiling, depth: Dim) -> list[int]:
+    """Returns the depths that a slice may have, the best first. There are none if whole panels stay in L2."""
+    step = 4 * tiling.width
     if not isinstance(depth, int) or depth * step <= machine.l2 // 3 or tiling.tiles == 1:
-        return None
+        return []
     # Slices that are too large for L1 still serve better than very thin ones.
     most = _SLICE // step
     sizes = (*range(most, most // 3, -1), *range(most + 1, machine.l2 // 4 // step))
-    views = (left.reshape((batch, rows, depth // size, size)) for size in sizes if depth % size == 0)
-    return next((view.transpose((0, 2, 1, 3)) for view in views if view), None)
+    return [size for size in sizes if size % PAIRED_STEPS == 0 or not tiling.is_paired]
 
 
 def _block(machine: Machine, tiling: Tiling, left: View, columns: Dim) -> Dim:
@@ -256,7 +304,7 @@ def _max_tiles(machine: Machine, tiling: Tiling, left: View) -> int:
     # The windows of a convolution overlap, so a row adds less than its depth to what the cache holds.
     items = batch if all(stride for _, stride in left.axes[0]) else 1
     row_bytes = min(4 * depth, np.dtype(left.dtype).itemsize * max(estimate(left.base.size) // (items * rows), 1))
-    return max(machine.l2 // 2 // (row_bytes * tiling.height), 8)
+    return max(machine.l2 // 2 // (row_bytes * tiling.height), math.ceil(_MIN_BLOCK_ROWS / tiling.height))
 
 
 def _in_place(right: View, tiling: Tiling) -> View | None:

@@ -9,9 +9,10 @@ product of many rows. If the number of rows is dynamic, the kernel has both, and
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from typing import Any
 
-from relayx.backends.cpu.emitter import Emitter, Memory
+from relayx.backends.cpu.emitter import Emitter, Memory, Scope
 from relayx.backends.cpu.machine import Machine
 from relayx.backends.toolkit import Dim, ceil_div, div_mod, estimate, is_static, static, tir, to_index
 
@@ -50,6 +51,7 @@ def emit(
     work: int,
     multiply: Callable[[Any, list[Any], Memory], None],
     finish: Callable[[Any, Any, Memory], None],
+    each_thread: Scope = nullcontext,
 ) -> None:
     """Writes the loop over the panels of each item.
 
@@ -58,7 +60,7 @@ def emit(
     """
     streams = 1 if e.machine.has_deep_l1 else _streams(panels, max(_SUMS * e.machine.lanes // width, 1))
     tasks = ceil_div(panels, streams)
-    with e.loop(items * tasks, work=work) as number, e.local(streams * width, dtype) as sums:
+    with e.loop(items * tasks, work=work, each_thread=each_thread) as number, e.local(streams * width, dtype) as sums:
         item, task = map(e.let, div_mod(number, tasks))
         starts = range(0, streams * tasks, tasks)
         # A stream that has run past the last panel reads that again.

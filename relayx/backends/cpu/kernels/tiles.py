@@ -43,6 +43,8 @@ _BANDWIDTH = 3.5
 _UNROLL = 4
 #: More rows than this would run out of address registers.
 _MAX_ROWS = 12
+#: A paired tile takes this many steps of the depth at once. The first two are a pair, and the last is plain.
+PAIRED_STEPS = 3
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ class Tiling:
     height: int
     vectors: int
     lanes: int
+    #: Whether the tiles use Winograd's inner product, as in `paired_gemm`.
+    is_paired: bool = False
 
     @property
     def tiles(self) -> Dim:
@@ -92,6 +96,8 @@ class Tiling:
         """
 
         def tile(height: int) -> float:
+            if self.is_paired:  # It needs its weights from L2 sooner, so it is better tall than wide.
+                return max(height * self.vectors / PAIRED_STEPS, 3) + 0.04 * height + 0.3 * self.vectors
             return max(height * self.vectors / 2, 4) + 0.08 * (height + self.vectors)
 
         tiles = static(self.likely.tiles)
@@ -101,18 +107,18 @@ class Tiling:
         )
 
     @staticmethod
-    def options(machine: Machine, rows: Dim, dtype: str = "float32") -> Iterator[Tiling]:
-        # Integers have no multiply-add, so a product takes a register on its way to the sum.
-        likely, free = _likely_rows(rows), machine.registers - (1 if dtype == "float32" else 2)
+    def options(machine: Machine, rows: Dim, dtype: str = "float32", is_paired: bool = False) -> Iterator[Tiling]:
+        # Integers have no multiply-add, so a product takes a register on its way to the sum. A pair takes two.
+        likely, free = _likely_rows(rows), machine.registers - (4 if is_paired else 1 if dtype == "float32" else 2)
         for vectors in range(1, 5 if likely > 2 else 9):
-            if most := min((free - vectors) // vectors, _MAX_ROWS):
-                yield Tiling(rows, ceil_div(likely, ceil_div(likely, most)), vectors, machine.lanes)
+            if (most := min(free // vectors - 1 - is_paired, _MAX_ROWS)) > 0:
+                yield Tiling(rows, ceil_div(likely, ceil_div(likely, most)), vectors, machine.lanes, is_paired)
             if most > 8 and likely > 8 and not is_static(rows):  # All its tiles are tall, and lengths are often 8 n.
-                yield Tiling(rows, 8, vectors, machine.lanes)
+                yield Tiling(rows, 8, vectors, machine.lanes, is_paired)
 
     @staticmethod
-    def choose(machine: Machine, rows: Dim, columns: Dim, dtype: str = "float32") -> Tiling:
-        return min(Tiling.options(machine, rows, dtype), key=lambda tiling: tiling.cycles(columns))
+    def choose(machine: Machine, rows: Dim, columns: Dim, dtype: str = "float32", is_paired: bool = False) -> Tiling:
+        return min(Tiling.options(machine, rows, dtype, is_paired), key=lambda tiling: tiling.cycles(columns))
 
 
 def product_cycles(machine: Machine, rows: int, depth: int, columns: Dim, dot: Dot | None = None) -> float:
@@ -178,7 +184,7 @@ class Blocks:
             number = e.let(begin + within)
             first = e.let(self.tiling.first_row(number))
             for height in self.tiling.heights(e, number):
-                with Tile.open(e, height, self.tiling.vectors, dtype) as tile:
+                with Tile.open(e, height, self.tiling.vectors, dtype, self.tiling.is_paired) as tile:
                     yield tile, first, Prefetch(within, self.usual_tiles)
 
 
@@ -203,17 +209,17 @@ class Prefetch:
 class Tile:
     """A tile of sums that stay in registers."""
 
-    def __init__(self, e: Emitter, sums: Memory, height: int, vectors: int) -> None:
-        self._e, self._sums, self._lanes = e, sums, e.machine.lanes
+    def __init__(self, e: Emitter, sums: Memory, height: int, vectors: int, is_paired: bool) -> None:
+        self._e, self._sums, self._lanes, self._is_paired = e, sums, e.machine.lanes, is_paired
         self.height, self.width = height, vectors * e.machine.lanes
         #: The row and the first column of each register.
         self.cells = [(row, column) for row in range(height) for column in range(0, self.width, self._lanes)]
 
     @staticmethod
     @contextmanager
-    def open(e: Emitter, height: int, vectors: int, dtype: str) -> Iterator[Tile]:
+    def open(e: Emitter, height: int, vectors: int, dtype: str, is_paired: bool = False) -> Iterator[Tile]:
         with e.local(height * vectors * e.machine.lanes, dtype) as sums:
-            yield Tile(e, sums, height, vectors)
+            yield Tile(e, sums, height, vectors, is_paired)
 
     def __getitem__(self, cell: tuple[int, int]) -> Any:
         return self._sums.load(cell[0] * self.width + cell[1], self._lanes)
@@ -237,17 +243,14 @@ class Tile:
         e, width = self._e, self.width
         right, panel, pitch = e.memory(weights.base), e.let(weights.offset), weights.stride(0) or 0
         rows = row_offsets(e, left, first_row, self.height)
-        for first, count, at in _steps(e, left):
+        for first, count, at in _steps(e, left, self._is_paired):
             if prefetch:
                 pace = -(-width // prefetch.share)
                 ahead = e.let(panel + left.shape[1] * (width + prefetch.turn * pace) + first * pace)
                 for line in range(0, count * pace, _line(weights.base)):
                     right.prefetch(ahead + line)
             weights_at = e.let(panel + first * pitch)
-            for k in range(count):
-                vectors = self._vectors(weights.base, [weights_at + k * pitch])
-                for row, row_start in enumerate(rows):
-                    self._add(row, left.base, row_start + at(k), vectors)
+            self._add_steps(left.base, rows, [*map(at, range(count))], weights.base, [weights_at], pitch)
 
     def add_streams(self, left: View, weights: Tensor, panels: Sequence[Any], ahead: int) -> None:
         """Adds the product of the first row of `left` and the panels at these offsets, which fill the tile together.
@@ -256,13 +259,34 @@ class Tile:
         """
         e, width, line = self._e, self.width // len(panels), _line(weights)
         row = e.let(left.offset)
-        for first, count, at in _steps(e, left):
+        for first, count, at in _steps(e, left, self._is_paired):
             starts = [e.let(panel + first * width) for panel in panels]
             for start in starts:
                 for offset in range(0, count * width, line):
                     e.memory(weights).stream(start + (ahead * line // _LINE_BYTES + offset))
-            for k in range(count):
-                self._add(0, left.base, row + at(k), self._vectors(weights, [start + k * width for start in starts]))
+            self._add_steps(left.base, [row], [*map(at, range(count))], weights, starts, width)
+
+    def _add_steps(
+        self, left: Tensor, rows: Sequence[Any], steps: Sequence[Any], right: Tensor, panels: Sequence[Any], pitch: Dim
+    ) -> None:
+        """Adds a few steps of the depth. The data of one is at its offset from the start of each row."""
+        for k, step in enumerate(steps):
+            place = k % PAIRED_STEPS if self._is_paired else None
+            if place == 1:
+                continue
+            weights = self._vectors(right, [panel + k * pitch for panel in panels])
+            seconds = self._vectors(right, [panel + (k + 1) * pitch for panel in panels]) if place == 0 else None
+            for row, start in enumerate(rows):
+                if seconds:
+                    self._add_pair(row, left, start + step, weights, seconds)
+                else:
+                    self._add(row, left, start + step, weights)
+
+    def _add_pair(self, row: int, left: Tensor, index: Any, firsts: dict[int, Any], seconds: dict[int, Any]) -> None:
+        """Adds (x0 + w1) (x1 + w0)."""
+        first, second = (self._e.let(self._e.memory(left).load(index + k, self._lanes, 0)) for k in (0, 1))
+        for column, weight in firsts.items():
+            self[row, column] = multiply_add(self._e, first + seconds[column], second + weight, self[row, column])
 
     def _vectors(self, weights: Tensor, starts: Sequence[Any]) -> dict[int, Any]:
         """Returns the weights for each column of the tile, from runs of equal length at these offsets."""
@@ -287,7 +311,7 @@ def _line(tensor: Tensor) -> int:
     return _LINE_BYTES // np.dtype(tensor.dtype).itemsize
 
 
-def _steps(e: Emitter, left: View) -> Iterator[tuple[Any, int, Callable[[int], Any]]]:
+def _steps(e: Emitter, left: View, is_paired: bool) -> Iterator[tuple[Any, int, Callable[[int], Any]]]:
     """Loops over the depth of (rows, depth), a few steps at a time.
 
     Yields the first step, their number, and a function from each to its offset in a row.
@@ -299,7 +323,7 @@ def _steps(e: Emitter, left: View) -> Iterator[tuple[Any, int, Callable[[int], A
         for extent, outer_stride in outer:
             index = loops.enter_context(e.loop(extent))
             offset, step = offset + index * outer_stride, step * extent + index
-        for start, count in e.spans(run, _unrolled(run, left.dtype)):
+        for start, count in e.spans(run, PAIRED_STEPS if is_paired else _unrolled(run, left.dtype)):
             at = e.let(offset + start * stride)
             yield e.let(step * run + start), count, partial(lambda at, k: at + k * stride, at)
 
