@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from relayx.graph import formulas
 from relayx.graph.dim import Dim, gcd
-from relayx.graph.formulas import add, is_at_most, maximum, minimum, multiply
+from relayx.graph.formulas import broadcast, is_at_most, multiply
 from relayx.graph.ops import Kind, bias_axis, op_def
 from relayx.graph.view import Node
 
@@ -73,7 +73,7 @@ class Agreement:
             if isinstance(extent, int) or all(self._broadcasts_to(other, extent) for other in others):
                 return extent
         members = {member for extent in extents for member in self._members.get(extent, [extent])}
-        result = maximum(add(maximum(*members), minimum(*members, 1), -1), 0)  # 0 and 1 give 0.
+        result = broadcast(*members)
         self._members[result] = members
         return result
 
@@ -89,7 +89,9 @@ class Agreement:
             self.lessons |= {(member, other) for other in members.intersection(equal) for member in members}
 
     def _broadcasts_to(self, extent: Dim, other: Dim) -> bool:
-        return (extent, other) in self.lessons or extent in self._members.get(other, ()) or is_at_most(extent, other)
+        if (extent, other) in self.lessons or extent in self._members.get(other, ()):
+            return True
+        return is_at_most(extent, other) or broadcast(extent, other) == other
 
 
 def _simplest_first(extents: Sequence[Dim]) -> list[Dim]:

@@ -269,6 +269,15 @@ def minimum(a: Dim, b: Dim) -> Dim:
     return min(a, b) if isinstance(a, int) and isinstance(b, int) else a if a == b else applied(tir.min, a, b)
 
 
+def broadcast(a: Dim, b: Dim) -> Dim:
+    """Returns the extent that two broadcast to: the larger, but 0 for 0 and 1. `formulas.broadcast` simplifies it."""
+    return applied(_broadcast, a, b)
+
+
+def _broadcast(a: Any, b: Any) -> Any:
+    return tir.max(a, b) * tir.min(tir.max(tir.min(a, b), tir.max(a, b) - 1), 1)
+
+
 def product(dims: Iterable[Dim]) -> Dim:
     result: Dim = 1
     for dim in dims:

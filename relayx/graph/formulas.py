@@ -4,8 +4,8 @@ Relay has no symbolic shapes, so its view works them out and needs this. Sums ar
 factor outside. A division by a number is split into its exact part and a rest, and a minimum or a maximum keeps only
 the operands that may decide it. The form is a fixed point: simplifying it again changes nothing.
 
-A variable is known by its name, and lies from 0 to `MAX_EXTENT`. Every function here but `simplified` takes dims that
-are in canonical form.
+A variable is known by its name, and lies from 0 to `MAX_EXTENT`. Every function here but `simplified` and
+`from_relax` takes dims that are in canonical form.
 """
 
 import json
@@ -98,6 +98,19 @@ def _simplified(dim: Symbolic) -> Dim:
         below = dims.product([dim.coefficient.denominator, *(Symbolic(1, (item,)) for item in dim.divisors)])
         return floor_div(simplified(dim * below), maximum(simplified(below), 1))
     return from_record(record(dim))
+
+
+def from_relax(dim: Dim) -> Dim | None:
+    """Returns the canonical form of a dim whose TIR expression is plain arithmetic, and otherwise None."""
+
+    def read(expr: Any) -> Dim | None:
+        if isinstance(expr, tir.IntImm | tir.Var):
+            return int(expr) if isinstance(expr, tir.IntImm) else variable(str(expr.name))
+        if type(expr) not in _TIR_SYMBOLS or (a := read(expr.a)) is None or (b := read(expr.b)) is None:
+            return None
+        return _OPERATORS[_TIR_SYMBOLS[type(expr)]](a, b)
+
+    return read(dims.to_tir(dim)) if dims.is_named(dim) else None
 
 
 def substituted(dim: Dim, values: Mapping[Symbolic, Dim]) -> Dim:
@@ -199,6 +212,36 @@ def _extreme(function: Callable[[Any, Any], Any], operands: tuple[Dim, ...]) -> 
     return applied(function, *kept) if kept[1:] else kept[0]
 
 
+@_remembered
+def broadcast(*extents: Dim) -> Dim:
+    """Returns the extent that these broadcast to: the largest, but 0 for 0 and 1. Nested broadcasts become one.
+
+    It is their maximum times a `broadcast_factor` of those that can be 0 while the maximum is not.
+    """
+    if len(distinct := set(extents) - {1}) < 2:
+        return distinct.pop() if distinct else 1
+    parts = [*map(_broadcast_parts, distinct)]
+    largest = maximum(*(size for size, _ in parts))
+    members = (member for size, others in parts for member in (size, *others))
+    empty = [member for member in members if not is_at_most(minimum(largest, 1), member)]
+    return multiply(largest, broadcast_factor(largest, minimum(*empty))) if empty else largest
+
+
+def broadcast_factor(largest: Dim, least: Dim) -> Dim:
+    """Returns 0 if the least of some extents is 0 and the largest is at most 1, and otherwise 1."""
+    return minimum(maximum(least, add(largest, -1)), 1)
+
+
+def _broadcast_parts(extent: Dim) -> tuple[Dim, tuple[Dim, ...]]:
+    """Returns the maximum in a `broadcast`, and the extents in its factor. Any other extent is its own maximum."""
+    for factor in factorised(extent)[1]:
+        for least in (item for inner in _operands(factor, tir.min) for item in _operands(inner, tir.max)):
+            largest = multiply(extent // factor)
+            if factor == broadcast_factor(largest, least) and is_at_most(0, largest):
+                return largest, _operands(least, tir.min) or (least,)
+    return extent, ()
+
+
 def is_at_most(a: Dim, b: Dim) -> bool:
     """Returns whether `a <= b` can be proved for every run."""
     return _is_nonnegative(subtract(b, a), _MAX_DEPTH)
@@ -275,6 +318,16 @@ _SYMBOLS = {
     tir.truncdiv: "/",
     tir.max: "max",
     tir.min: "min",
+}
+_TIR_SYMBOLS = {
+    tir.Add: "+",
+    tir.Sub: "-",
+    tir.Mul: "*",
+    tir.FloorDiv: "//",
+    tir.FloorMod: "%",
+    tir.Div: "/",
+    tir.Max: "max",
+    tir.Min: "min",
 }
 #: The canonical form has no "-", "%" or "/".
 _OPERATORS: dict[str, Callable[..., Dim]] = {

@@ -63,12 +63,24 @@ class ShapeValues:
         return value if all(map(formulas.is_tractable, value.flat)) else None
 
     def _shape(self, node: Node) -> Any:
-        extents = list(node.inputs[0].dims)
-        for axis, extent in enumerate(extents):
-            if isinstance(extent, Symbolic) and not formulas.is_variable(extent):
-                alias = self._aliases.setdefault(extent, formulas.variable(f"formula number {len(self._aliases)}"))
-                extents[axis], self._extents[alias] = alias, extent
+        extents = [*map(self._aliased, node.inputs[0].dims)]
         return extents if node.op == "shape_of" else formulas.multiply(*extents)
+
+    def _aliased(self, extent: Dim) -> Dim:
+        if isinstance(extent, int) or formulas.is_variable(extent):
+            return extent
+        alias = self._aliases.setdefault(extent, formulas.variable(f"formula number {len(self._aliases)}"))
+        self._extents[alias] = extent
+        return alias
+
+    def _times_maximum(self, largest: Dim, factor: Dim, a: Dim, b: Dim) -> Dim:
+        """Multiplies the maximum of `a` and `b` by a factor. The importers broadcast two extents in this way."""
+        if factor != formulas.broadcast_factor(largest, formulas.minimum(a, b)) or not formulas.is_at_most(0, largest):
+            return formulas.multiply(largest, factor)
+        result = formulas.broadcast(*(formulas.substituted(entry, self._extents) for entry in (a, b)))
+        if not formulas.is_tractable(result):
+            raise _Unknown
+        return self._aliased(result)
 
     def _operand(self, node: Node) -> np.ndarray:
         node = node.origin
@@ -107,6 +119,8 @@ class ShapeValues:
             return arrays[0]
         elif op.is_division:
             return _mapped(lambda a, b: _divided(node.op, a, b), *arrays)
+        elif node.op == "multiply" and (first := node.inputs[0].origin).op == "maximum" and first in self._values:
+            return _mapped(self._times_maximum, *arrays, *map(self._operand, first.inputs))
         elif node.op == "where":
             return _mapped(_chosen, *arrays)
         elif node.op == "not_equal":

@@ -7,7 +7,7 @@ import operator
 import numpy as np
 
 from relayx.graph import dim, formulas
-from relayx.graph.formulas import is_at_most, simplified, variable
+from relayx.graph.formulas import broadcast, is_at_most, simplified, variable
 
 N, M = variable("n"), variable("m")
 POINTS = list(itertools.product([0, 1, 2, 3, 7, 12, 65], repeat=2))
@@ -52,6 +52,23 @@ def test_what_is_proved_holds():
             proved += 1
             assert all(a(*point) <= b(*point) for point in POINTS), seed
     assert proved > 40
+
+
+def test_a_broadcast_is_the_largest_extent_but_for_0_and_1():
+    for seed in range(40):
+        rng = np.random.default_rng(seed)
+        a, b, c = (formulas.maximum(simplified(drawn(rng, 1)(N, M)), 0) for _ in range(3))
+        formula = broadcast(broadcast(a, b), c)
+        for point in POINTS:
+            extents = {at(extent, *point) for extent in (a, b, c)}
+            assert at(formula, *point) == (0 if extents == {0, 1} else max(extents)), seed
+
+
+def test_a_broadcast_simplifies():
+    assert broadcast(N, N, 1) == broadcast(N, formulas.minimum(N, 512)) == broadcast(formulas.minimum(N, 1), N) == N
+    assert broadcast(simplified(N + 1), simplified(M + 1)) == simplified(dim.maximum(N + 1, M + 1))
+    assert broadcast(broadcast(N, M), M) == broadcast(M, N) == formulas.from_relax(dim.broadcast(N, M))
+    assert broadcast(broadcast(N, M), broadcast(M, variable("k"))) == broadcast(N, M, variable("k"))
 
 
 def test_the_usual_extents_are_found_equal_or_ordered():

@@ -6,13 +6,29 @@ from typing import Any
 from tvm import sym, tirx
 
 from relayx.frontends.common.tensors import MAX_ELEMENTS
-from relayx.graph.dim import Dim, from_tir, is_nonnegative, maximum, minimum, operation, product, quotient
+from relayx.graph import formulas
+from relayx.graph.dim import Dim, are_alike, from_tir, is_nonnegative, maximum, minimum, operation, product, quotient
 from relayx.graph.dim_arithmetic import less
 
 
 def simplified(dim: Dim) -> Dim:
     """Returns the dim as TVM's analyser simplifies it."""
     return dim if isinstance(dim, int) else from_tir(sym.Analyzer().simplify(dim.expr))
+
+
+def are_equal(a: Dim, b: Dim) -> bool:
+    """Returns whether two dims can be proved equal."""
+    if are_alike(a, b) or simplified(a - b) == 0:
+        return True
+    return (form := formulas.from_relax(a)) is not None and form == formulas.from_relax(b)
+
+
+def is_one_only_with(dim: Dim, other: Dim) -> bool:
+    """Returns whether a dim is known to equal the other wherever it is 1, as `min(n, 512)` does `n`."""
+    a, b = map(formulas.from_relax, (dim, other))
+    if a is None or b is None:
+        return False
+    return formulas.is_at_most(formulas.minimum(b, 2), a) and formulas.is_at_most(a, b)
 
 
 def is_at_most_one(dim: Dim) -> bool:

@@ -154,7 +154,9 @@ class RelaxImporter(Importer):
         """Returns the inputs, checked to agree in size wherever Relax would have to broadcast a dynamic dimension."""
         shapes = [list(x.shape) for x in inputs]
         if op == "Expand":
-            _unify([target := _sizes(inputs[1]), shapes[0]], 0)
+            target = _sizes(inputs[1])
+            for axis in range(-inputs[0].rank, 0):
+                shapes[0][axis], target[axis] = _expansion(shapes[0][axis], target[axis])
             inputs = [inputs[0], Value(inputs[1].shape, "int64", expr_of(inputs[1]), entries=np.array(target, object))]
         elif op == "MatMul":
             _unify(shapes, 2)
@@ -293,6 +295,16 @@ def _unify(shapes: list[list[Dim]], skipped: int) -> None:
         for shape in sharing:
             if not isinstance(shape[axis], int):
                 shape[axis] = min((other[axis] for other in sharing), key=_complexity)
+
+
+def _expansion(own: Dim, wanted: Dim) -> tuple[Dim, Dim]:
+    """Returns the size that the operand of an `Expand` is checked to have along an axis, and that of the result."""
+    if own == 1:
+        return 1, wanted
+    if isinstance(own, int) or symbolic.are_equal(own, wanted):
+        simplest = min(wanted, own, key=_complexity)
+        return simplest, simplest
+    return 1 if symbolic.is_at_most_one(own) and not symbolic.is_at_most_one(wanted) else wanted, wanted
 
 
 def _sizes(value: Value) -> list[Dim]:

@@ -13,10 +13,10 @@ from relayx.errors import Error
 from relayx.frontends.common.elements import element
 from relayx.frontends.common.extensions import checks
 from relayx.frontends.common.tensors import check_size
-from relayx.frontends.common.values import IMPORTER, NeedsShapes, Value, constant, emit, shapes_advice
+from relayx.frontends.common.values import IMPORTER, NeedsShapes, Value, constant, emit, shapes_advice, with_formula
 from relayx.frontends.common.values import shape_vector as shape_vector
-from relayx.graph import dim
-from relayx.graph.dim import Shape
+from relayx.graph import dim, formulas
+from relayx.graph.dim import Dim, Shape
 
 #: A dim as an operand of ops: an int, or the scalar tensor that holds it at run time. That has the dim as its
 #: `entries`, unless it depends on data and `sized` has not been given it.
@@ -186,7 +186,19 @@ def broadcast_extent(a: Extent, b: Extent) -> Extent:
         return broadcast_extent(b, a)
     if a.entries is None or b.entries is None:
         return where(a.equals(1), b, a)
-    return a if dim.are_alike(a.entries.item(), b.entries.item()) else emit("Max", a, b)
+    for whole, other in ((a, b), (b, a)):
+        if _absorbs(*_dims([whole, other])):
+            return whole
+    largest = maximum(a, b)
+    return with_formula(largest * minimum(maximum(minimum(a, b), largest - 1), 1), dim.broadcast, a, b)
+
+
+def _absorbs(a: Dim, b: Dim) -> bool:
+    """Returns whether two dims are known to broadcast to the first. On Relay, the view knows more than the importer."""
+    if dim.are_alike(a, b):
+        return True
+    first, second = map(formulas.from_relax, (a, b))
+    return first is not None and second is not None and formulas.broadcast(first, second) == first
 
 
 def broadcast_to(x: Value, sizes: Sequence[Extent]) -> Value:

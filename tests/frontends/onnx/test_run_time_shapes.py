@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import relayx
-from tests.support.ir import assert_close, region_ops
+from tests.support.ir import assert_close, region_ops, relay_only
 from tests.support.loading import slow_on_relay
 from tests.support.onnx_models import floats, parse
 from tests.support.oracle import reference
@@ -147,6 +147,53 @@ def test_an_extent_from_data_is_broadcast_if_it_is_1():
     model = check(text, *([x, [a], [b]] for a in (1, 4) for b in (1, 4)), [x[:1], [1], [1]])
     with pytest.raises(relayx.Error, match="broadcast"):
         model(x, np.array([2]), np.array([1]))
+
+
+@pytest.mark.parametrize("is_native", [True, False])
+def test_dynamic_extents_expand_as_in_numpy(is_native):
+    branches = "then_branch = t () => (u) { u = Identity(a) }, else_branch = f () => (v) { v = Neg(a) }"
+    text = f"""g (float[N, 2, 2] a, float[M, 2, 2] b, bool c) => (once, twice, product) {{
+        x = {"Identity(a)" if is_native else f"If(c) <{branches}>"}
+        shape = Shape(b)
+        once = Expand(x, shape)
+        twice = Expand(once, shape)
+        product = Einsum<equation = "bij,bjk->bik">(x, b)
+    }}"""
+    model = relayx.compile(parse(text))
+    assert bool(model._manifest.program) == is_native
+    for n, m in [(0, 0), (1, 0), (0, 1), (1, 1), (1, 3), (3, 1), (3, 3)]:
+        a, b = floats(n, 2, 2), floats(m, 2, 2) + 1
+        expanded = np.broadcast_arrays(a, b)[0]
+        assert_close(model(a, b, np.array(True)), [expanded, expanded, a @ b], 1e-5)
+    for n, m in [(0, 2), (2, 0), (2, 3)]:
+        with pytest.raises(relayx.Error):
+            model(floats(n, 2, 2), floats(m, 2, 2), np.array(True))
+
+
+@relay_only
+def test_the_batches_of_a_chain_of_products_broadcast():
+    steps = "".join(f"p{i} = MatMul(x{i}, b)  s{i} = Add(p{i}, a)  x{i + 1} = Tanh(s{i})  " for i in range(8))
+    text = f"g (float[N, 2, 2] a, float[M, 2, 2] b) => (x8) {{ x0 = Identity(a)  {steps} }}"
+    model = relayx.compile(parse(text))
+    assert model._manifest.program and len(relayx.regions(model.module)) == 1
+    for n, m in [(1, 0), (0, 1), (1, 3), (3, 1)]:
+        x = a = floats(n, 2, 2)
+        b = floats(m, 2, 2) / 2
+        for _ in range(8):
+            x = np.tanh(x @ b + a)
+        assert_close(model(a, b), x, 1e-4)
+
+
+def test_an_expand_of_a_slice_of_a_table_has_the_plain_extent_and_checks_it():
+    text = """g (float[N] x) => (y) <float[4] table = {1, 2, 3, 4}, int64[1] zero = {0}> {
+        shape = Shape(x)
+        part = Slice(table, zero, shape)
+        y = Expand(part, shape)
+    }"""
+    model = check(text, [floats(0)], [floats(1)], [floats(4)])
+    assert model.outputs[0].shape == model.inputs[0].shape
+    with pytest.raises(relayx.Error):
+        model(floats(5))
 
 
 @pytest.mark.parametrize("length", [16, 20, 100])
