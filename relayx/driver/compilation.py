@@ -131,7 +131,7 @@ def _cached(entry: Path, mod: Any, options: Options, threads: int | None) -> Mod
 
 def build(mod: Any, options: Options, placement: Any = None, threads: int | None = None) -> Model:
     """Run the pipeline on a loaded module. The builds that relayx makes for itself start here."""
-    with fewer_full_collections(), generating(mod, options, placement) as job:
+    with generating(mod, options, placement) as job:
         contents, origin = linking.link(job.generated, job.kernels, job.specs, job.used), job.origin
     return Model(contents, lambda: origin, threads)
 
@@ -155,39 +155,42 @@ def generating(mod: Any, options: Options, placement: Any) -> Iterator[Job]:
     def rebuild(other: Any, backends: Sequence[Backend]) -> Model:
         return build(other, options.with_backends(backends))
 
-    mod, specs = _with_specs(mod, options)
-    ON_STEP.get()("partitioning")
-    try:
-        if devices.Plan.of(mod).targets:
-            pass  # It is dispatched, and its copies must stay as they are.
-        elif placement is None:
-            mod = tvm.transform.Sequential([pipeline.simplify(), pipeline.partition(options.backends)])(mod)
-        else:
-            mod = placing.partition(tvm.transform.Sequential([pipeline.simplify()])(mod), options, placement, rebuild)
-        mod = stock_regions.resolved(tvm.transform.Sequential([pipeline.extract()])(mod), options)
-        revisions = [mod]
+    with fewer_full_collections():
+        mod, specs = _with_specs(mod, options)
+        ON_STEP.get()("partitioning")
         try:
-            generated = _generated(mod, options, revisions.append)
-        finally:
-            mod = revisions[-1]
-        kernels = metadata.kernels(generated.module)
-        names = [
-            *(of_function(mod[name]).get(attr_keys.BACKEND) for name in region_names(mod)),
-            *(attrs[attr_keys.BACKEND] for attrs in kernels.values()),
-        ]
-        used = [options.owner(name) for name in dict.fromkeys(names) if name]
-        profile = partial(profiling.profile, mod, used, rebuild)
-        ON_STEP.get()("compiling kernels")
-        yield Job(Origin(mod, options.with_backends(used), rebuild, profile), generated, kernels, specs, used)
-    except BuildError as failure:
-        raise diagnosis.explained(failure, mod, options) from failure.__cause__
-    except Error:
-        raise
-    except Exception as error:
-        raise Error(
-            f"relayx failed on this model with {type(error).__name__}: {summary(error)}; "
-            "that is a bug in relayx, so please report it with this traceback"
-        ) from error
+            if devices.Plan.of(mod).targets:
+                pass  # It is dispatched, and its copies must stay as they are.
+            elif placement is None:
+                mod = tvm.transform.Sequential([pipeline.simplify(), pipeline.partition(options.backends)])(mod)
+            else:
+                mod = placing.partition(
+                    tvm.transform.Sequential([pipeline.simplify()])(mod), options, placement, rebuild
+                )
+            mod = stock_regions.resolved(tvm.transform.Sequential([pipeline.extract()])(mod), options)
+            revisions = [mod]
+            try:
+                generated = _generated(mod, options, revisions.append)
+            finally:
+                mod = revisions[-1]
+            kernels = metadata.kernels(generated.module)
+            names = [
+                *(of_function(mod[name]).get(attr_keys.BACKEND) for name in region_names(mod)),
+                *(attrs[attr_keys.BACKEND] for attrs in kernels.values()),
+            ]
+            used = [options.owner(name) for name in dict.fromkeys(names) if name]
+            profile = partial(profiling.profile, mod, used, rebuild)
+            ON_STEP.get()("compiling kernels")
+            yield Job(Origin(mod, options.with_backends(used), rebuild, profile), generated, kernels, specs, used)
+        except BuildError as failure:
+            raise diagnosis.explained(failure, mod, options) from failure.__cause__
+        except Error:
+            raise
+        except Exception as error:
+            raise Error(
+                f"relayx failed on this model with {type(error).__name__}: {summary(error)}; "
+                "that is a bug in relayx, so please report it with this traceback"
+            ) from error
 
 
 def _with_specs(mod: Any, options: Options) -> tuple[Any, metadata.Specs]:

@@ -10,7 +10,6 @@ from relayx import native
 from relayx.backends.registry import Backends
 from relayx.driver import compilation
 from relayx.driver.exporting import folders, sessions, static_library, texts
-from relayx.driver.garbage import fewer_full_collections
 from relayx.errors import Error, NotNative
 from relayx.passes.options import Options
 from relayx.runtime import pool
@@ -60,7 +59,7 @@ def export(
     folders.check(folder, [header, "CMakeLists.txt", "example.c", *[pool.HEADER.name] * is_hosted], {library: header})
     mod, options, states = compilation.loaded_with_state(source, inputs, options, state, "export")
     try:
-        with fewer_full_collections(), compilation.generating(mod, options, None) as job:
+        with compilation.generating(mod, options, None) as job:
             for backend in (backend for backend in job.used if backend.runtime):
                 raise NotNative(
                     f"back end {backend.name!r}", "its `runtime` is a Python function, which a C program cannot call"
