@@ -30,7 +30,7 @@ def magnitude(real: Value, imaginary: Value) -> Value:
     return tk.where(large.equals(0) | is_inf(large), a + b, large * emit("Sqrt", ratio * ratio + 1))
 
 
-def _roots(rows: tk.Extent, columns: tk.Extent, length: tk.Extent, sign: int, dtype: str) -> tuple[Value, Value]:
+def roots(rows: tk.Extent, columns: tk.Extent, length: tk.Extent, sign: int, dtype: str) -> tuple[Value, Value]:
     """Returns the matrix exp(sign 2 pi i row column / length). Its entries on the real axis are exact."""
     tk.check_size([rows, columns], "the matrix of the transform")
     products = tk.unsqueeze(tk.positions(rows), 1) * tk.positions(columns)
@@ -47,7 +47,7 @@ def transform(x: Complex, bins: tk.Extent, sign: int) -> tuple[Value, Value]:
     if isinstance(length, int) and length > MAX_DIRECT and (rows := _middle_factor(length)) > 1:
         a, b = _in_two_steps(x, outer, rows, length // rows, sign)
         return tk.narrow(a, -1, 0, bins), tk.narrow(b, -1, 0, bins)
-    cos, sin = _roots(length, bins, length, sign, real.dtype)
+    cos, sin = roots(length, bins, length, sign, real.dtype)
     if imaginary is None:
         return matmul(real, cos), matmul(real, sin)
     return matmul(real, cos) - matmul(imaginary, sin), matmul(real, sin) + matmul(imaginary, cos)
@@ -76,6 +76,6 @@ def _in_two_steps(x: Complex, outer: list[tk.Extent], rows: int, columns: int, s
         return swapped(tk.reshape(part, [tk.product(outer), rows, columns]))
 
     a, b = transform((by_columns(x[0]), x[1] and by_columns(x[1])), rows, sign)
-    cos, sin = _roots(columns, rows, rows * columns, sign, a.dtype)
+    cos, sin = roots(columns, rows, rows * columns, sign, a.dtype)
     parts = transform((swapped(a * cos - b * sin), swapped(a * sin + b * cos)), columns, sign)
     return [tk.reshape(swapped(part), [*outer, rows * columns]) for part in parts]

@@ -40,8 +40,8 @@ def _spectrum(x: Complex, length: tk.Extent, onesided: int, is_windowed: bool = 
     is_direct = isinstance(length, int) and 0 < length <= MAX_DIRECT
     if imaginary or real.dtype != "float32" or not is_direct:
         return tk.stack(transform(x, bins, -1), -1)
-    roots = fourier_rounding.matrix(*tk.static([length, bins]), is_windowed=is_windowed)
-    return tk.stack([matmul(real, real.like(part)) for part in (roots.real, roots.imag)], -1)
+    parts = fourier_rounding.matrix(*tk.static([length, bins]), is_windowed=is_windowed)
+    return tk.stack([matmul(real, part) for part in parts], -1)
 
 
 @arithmetic("DFT")
