@@ -329,19 +329,11 @@ def _erf(x: Value) -> relay.Expr:
     return relay.erf(x.expr) if x.is_static or x.dtype != "float32" else relay.Call(tvm.ir.Op.get("fast_erf"), [x.expr])
 
 
-def _is_nan(x: Value) -> relay.Expr:
-    """Tests for NaN. `isnan` has no shape function; TVM would fold `x != x`, and invert a negated comparison."""
-    if x.is_static:
-        return relay.isnan(x.expr)
-    is_number = relay.cast(relay.less_equal(x.expr, relay.const(np.inf, x.dtype)), "int32")
-    return relay.equal(is_number, relay.const(0))
-
-
 _REPLACED: dict[str, Callable[..., relay.Expr]] = {
     **QNN_OPS,
     "Abs": _abs,
     "Erf": _erf,
-    "IsNaN": _is_nan,
+    "IsNaN": lambda x: relay.isnan(x.expr),
     "Native": lambda *inputs, build: build([x.expr for x in inputs]),
     "ConvNHWC": _convolve_channels_last,
     "MaxPoolNHWC": lambda x, **window: relay.nn.max_pool2d(x.expr, layout="NHWC", **window),

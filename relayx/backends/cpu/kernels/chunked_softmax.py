@@ -8,7 +8,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -72,17 +71,10 @@ class Softmax:
 
 
 def _nan_guard(node: Node, x: Node) -> set[Node]:
-    """Returns the ops of where(isnan(x), 0, x) if the node is that, and otherwise none.
-
-    With dynamic shapes on Relay, the test is int(x <= inf) == 0.
-    """
+    """Returns the ops of where(isnan(x), 0, x) if the node is that, and otherwise none."""
     if node.op != "where" or not _is(node.inputs[1], 0) or node.inputs[2] is not x:
         return set()
     test = node.inputs[0]
-    if test.op == "equal" and _is(test.inputs[1], 0) and test.inputs[0].op == "cast":
-        bound = test.inputs[0].inputs[0]
-        is_test = bound.op == "less_equal" and bound.inputs[0] is x and _is(bound.inputs[1], math.inf)
-        return {node, test, test.inputs[0], bound} if is_test else set()
     return {node, test} if test.op == "isnan" and test.inputs[0] is x else set()
 
 
