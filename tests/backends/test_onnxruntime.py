@@ -12,6 +12,7 @@ import relayx
 from relayx.cli import main
 from tests.support.loading import refusal
 from tests.support.onnx_models import assert_like_onnx_runtime, floats, parse
+from tests.support.processes import WITHOUT_TORCH
 
 BACKENDS = ["onnxruntime", "cpu"]
 
@@ -41,7 +42,7 @@ def test_an_unknown_op_runs_in_another_process(tmp_path):
         assert_like_onnx_runtime(inverse(), {"x": floats(count, 3, 3) + 4 * np.eye(3, dtype="float32")}, compiled)
     compiled.save(tmp_path / "model.rx")
     script = "import sys, relayx, numpy; print(relayx.Model.load(sys.argv[1])(numpy.eye(3, dtype='f')[None])[0, 1, 1])"
-    assert float(subprocess.check_output([sys.executable, "-c", script, tmp_path / "model.rx"])) == 0.5
+    assert float(subprocess.check_output([sys.executable, "-c", WITHOUT_TORCH + script, tmp_path / "model.rx"])) == 0.5
 
 
 def test_strings_stay_inside_and_data_decide_a_size():

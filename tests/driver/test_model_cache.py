@@ -14,7 +14,7 @@ from relayx.target import cpu_features
 from relayx.target.cpu_features import request_tile_state
 from tests.support.ir import assert_close
 from tests.support.oracle import Onnx, reference
-from tests.support.processes import python
+from tests.support.processes import WITHOUT_TORCH, python
 
 
 def network(slope=0.1, seed=0, size=8, name="x0"):
@@ -48,9 +48,7 @@ def test_a_repeat_builds_nothing_and_is_a_whole_model(folder, builds, tmp_path, 
     monkeypatch.setattr(cpu_features, "request_tile_state", request_tile_state)  # The other process sees AMX too.
     source, feed = network()
     onnx.save(source, tmp_path / "model.onnx")
-    python(
-        "import sys; sys.modules['torch'] = None; import relayx; relayx.compile(sys.argv[1])", tmp_path / "model.onnx"
-    )
+    python(WITHOUT_TORCH + "import relayx; relayx.compile(sys.argv[1])", tmp_path / "model.onnx")
     model = check(source, feed, threads=1)
     assert (builds, len(os.listdir(folder)), folder.stat().st_mode & 0o077) == ([], 1, 0)
     [region] = relayx.regions(model.module)

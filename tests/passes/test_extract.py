@@ -28,6 +28,7 @@ from tests.support.ir import (
     well_formed,
     wildcard,
 )
+from tests.support.processes import WITHOUT_TORCH
 
 X, Y = random(4), random(4, seed=1)
 
@@ -112,7 +113,7 @@ def test_names_are_short_c_symbols(ops):
 
 
 def test_names_are_the_same_in_every_process():
-    script = (
+    script = WITHOUT_TORCH + (
         "import tests.support.random_partitions as t, relayx;"
         "print([(r.name, r.ops) for r in relayx.regions(t.random_case(5)[2])])"
     )

@@ -15,7 +15,7 @@ from relayx.target import cpu_features, targets
 from tests.support import arm
 from tests.support.ir import RELAY, assert_close, module, random, relay_only
 from tests.support.oracle import Onnx, reference
-from tests.support.processes import python
+from tests.support.processes import WITHOUT_TORCH, python
 
 G = Onnx()
 PRODUCT = G.MatMul(G.input(64, 300), G.random(300, 300))
@@ -253,7 +253,7 @@ for step, limit in steps:
     except relayx.Error as error:
         print(error)
 print(relayx.Model.load(path)([-1.0, 2.0]))"""
-    *failures, saved, last = python(script, tmp_path / "model", TMPDIR=str(tmp_path)).splitlines()
+    *failures, saved, last = python(WITHOUT_TORCH + script, tmp_path / "model", TMPDIR=str(tmp_path)).splitlines()
     assert len(failures) == 6 and all(re.search("temporary f.*(TMPDIR|ulimit -f)", line) for line in failures), failures
     assert (saved, last) == ("None", "[0. 2.]")
     assert not list(tmp_path.glob("*relayx-*"))

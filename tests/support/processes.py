@@ -4,6 +4,9 @@ import os
 import subprocess
 import sys
 
+#: The first line of a script that has no use for PyTorch, which Relax's TVM would take seconds to import.
+WITHOUT_TORCH = "import sys; sys.modules['torch'] = None\n"
+
 
 def python(script, *arguments, **env):
     """Returns what the script prints. It must succeed within two minutes, and write nothing to standard error."""

@@ -33,5 +33,6 @@ def compare(folder, name):
 
 
 if __name__ == "__main__":
+    sys.modules["torch"] = None  # TVM would take seconds to import it.
     for name in sys.argv[2:]:
         compare(Path(sys.argv[1]), name)

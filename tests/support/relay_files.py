@@ -6,6 +6,7 @@ python -m tests.support.relay_files FOLDER NAME...
 import json
 import logging
 import math
+import os
 import sys
 import warnings
 from functools import cache
@@ -138,11 +139,12 @@ def save(folder, name):
     (folder / f"{name}.params").write_bytes(relay.save_param_dict(params))
     np.savez(folder / f"{name}.inputs.npz", *feed)
     # TVM's generic kernels are the quickest to build, but right only for floats.
-    target = "llvm -keys=generic -opt-level=1" if kind in NETWORKS else "llvm"
+    target = "llvm -keys=generic -opt-level=0" if kind in NETWORKS else "llvm"
     np.savez(folder / f"{name}.results.npz", *results(plain, params, feed, target))
 
 
 if __name__ == "__main__":
+    os.environ["TOPHUB_LOCATION"] = "NONE"  # Otherwise the build downloads tuning logs.
     logging.disable(logging.WARNING)
     warnings.simplefilter("ignore")
     te_compiler.libinfo = cache(te_compiler.libinfo)  # Relay asks for it at each op, which is a third of its time.

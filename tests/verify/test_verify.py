@@ -19,6 +19,7 @@ from relayx.verify.differences import Tolerance, difference, why_inconclusive, w
 from tests.support import ir
 from tests.support.loading import imported
 from tests.support.oracle import Onnx
+from tests.support.processes import WITHOUT_TORCH
 
 X = ir.random(2, 8)
 passes, stock = relayx.transform, ir.ir.transform
@@ -87,7 +88,7 @@ def test_a_planted_pass_is_named_with_its_layer_its_tolerance_and_a_reproducer(t
     assert statuses(verified(nudge(), model(), X, tolerance=needed)) == {"Nudge": "passed"}
 
     blocked = f"import runpy, sys; sys.modules['relayx'] = None; runpy.run_path({str(path)!r}, run_name='__main__')"
-    done = subprocess.run([sys.executable, "-c", blocked], capture_output=True, text=True)
+    done = subprocess.run([sys.executable, "-c", WITHOUT_TORCH + blocked], capture_output=True, text=True)
     assert done.returncode == 1 and "They differ" in done.stdout, done.stderr
     script = imported(path)
     assert ir.op_calls(script.module("before")["main"]) == ["sigmoid", "add"]

@@ -17,6 +17,7 @@ from relayx.dialects.attributes import of_function
 from tests.support import ROOT
 from tests.support.environments import run_on
 from tests.support.ir import well_formed
+from tests.support.processes import WITHOUT_TORCH
 from tests.support.relax_results import arrays, assert_same, compare
 
 pytestmark = pytest.mark.skipif(HAS_RELAY, reason="these load Relay's files on Relax")
@@ -96,5 +97,5 @@ machine = tvm.relax.VirtualMachine(tvm.compile(tvm.ir.load_json(open({str(output
 results = machine["main"](*map(tvm.runtime.tensor, np.load({f"{folder / name}.inputs.npz"!r}).values()))
 np.savez({str(tmp_path / "out.npz")!r}, *(item.numpy() for item in results))
 """
-    run_on("relax", "-c", script)
+    run_on("relax", "-c", WITHOUT_TORCH + script)
     assert_same(arrays(tmp_path / "out.npz"), folder / f"{name}.results.npz")
