@@ -107,7 +107,7 @@ class Memory:
         self.emitter.prefetch(tir.address_of(self.load(index)), 1, will_write=True)
 
     def stream(self, index: Any) -> None:
-        """Works as `prefetch` does, for a line that will be read once, within a few kilobytes."""
+        """Works as `prefetch` does, for a line of weights, which comes from main memory."""
         self.emitter.prefetch(tir.address_of(self.load(index)), 1 if self.emitter.machine.has_deep_l1 else 2)
 
 
@@ -119,6 +119,23 @@ class _Widened(Memory):
 
     def load(self, index: Any, lanes: int = 1, stride: Dim = 1) -> Any:
         return self.widen(self.emitter, Memory(self.emitter, self.buffer).load(index, lanes, stride))
+
+
+@dataclass(frozen=True)
+class _Turn:
+    """One of a thread's two passes over a shared loop. The second mirrors the first, so it starts at a far end."""
+
+    taken: Memory
+    chunks: Any
+    number: Any
+
+    def chunk(self, step: Any) -> Any:
+        return self.taken.emitter.let(step + self.number * (self.chunks - 1 - 2 * step))
+
+    def claim(self, chunk: Any) -> Any:
+        """Tries to take a chunk, and returns whether this thread is the first to."""
+        old = tir.call_extern("int32", "relayx_claim", tir.address_of(self.taken.load(chunk)))
+        return tir.EQ(self.taken.emitter.let_opaque(old), to_index(0))
 
 
 class Emitter(CpuBuilder):
@@ -205,6 +222,22 @@ class Emitter(CpuBuilder):
             wide = chunk.astype("int64") * to_index(extent, "int64")
             return self.let(tir.truncdiv(wide, to_index(chunks).astype("int64")).astype("int32"))
 
+        with (
+            self._turns(most, chunks, tir.Select(to_index(chunks) > 1, to_index(1), to_index(0)), each_thread) as turn,
+            self.for_loop(chunks, tir.ForKind.PARALLEL) as step,
+        ):
+            chunk = turn.chunk(step)
+            with self.when(turn.claim(chunk)):
+                begin = chunk if is_one_each else first(chunk)
+                with self.loop(1 if is_one_each else first(chunk + 1) - begin) as index:
+                    yield self.let(begin + index)
+
+    @contextmanager
+    def _turns(self, most: Dim, chunks: Any, is_shared: Any, each_thread: Scope) -> Iterator[_Turn]:
+        """Opens a block that every thread runs twice: for its own chunks, and then for another's.
+
+        If `is_shared` is 0, a native program wakes no other thread for it.
+        """
         # LLVM would copy the body for each turn if it saw their number, or a test for the first.
         turns = self.let_opaque(to_index(2))
         # A flag has four bytes, so that two threads claim their own chunks in different cache lines.
@@ -212,18 +245,12 @@ class Emitter(CpuBuilder):
             with self.for_loop(chunks) as chunk:
                 taken.store(chunk, to_index(0))
             with (
-                self.nested(lambda body: tir.AttrStmt(to_index(0), "pragma_import_llvm", _CLAIM, body)),
-                self._launch(tir.Select(to_index(chunks) > 1, to_index(1), to_index(0))),
+                self._attribute("pragma_import_llvm", _CLAIM),
+                self._attribute("pragma_parallel_launch_point", is_shared),
                 each_thread(),
-                self.for_loop(turns) as turn,
-                self.for_loop(chunks, tir.ForKind.PARALLEL) as step,
+                self.for_loop(turns) as number,
             ):
-                chunk = self.let(step + turn * (chunks - 1 - 2 * step))
-                was_taken = self.let_opaque(tir.call_extern("int32", "relayx_claim", tir.address_of(taken.load(chunk))))
-                with self.when(tir.EQ(was_taken, to_index(0))):
-                    begin = chunk if is_one_each else first(chunk)
-                    with self.loop(1 if is_one_each else first(chunk + 1) - begin) as index:
-                        yield self.let(begin + index)
+                yield _Turn(taken, chunks, number)
 
     @contextmanager
     def divided_loop(
@@ -232,23 +259,36 @@ class Emitter(CpuBuilder):
         """Opens a shared loop over tasks that are best done whole, but may be cut into this many parts.
 
         If the tasks are few, each thread gets an even run of all the parts, and does those of one task together. So a
-        task is cut only as far as there are threads for it. Yields a task, and this thread's share of it.
+        task is cut only as far as there are threads for it. Then a thread takes what another has not reached, in the
+        same way. Yields a task, and this thread's share of it.
         """
         if parts == 1 or estimate(tasks, 1) >= THREADS or estimate(work) < PARALLEL_WORK:
             with self.loop(tasks, work=work, each_thread=each_thread) as task:
                 yield task, Share(0, 1, 1)
             return
-        with self._launch(), each_thread(), self.local(2, "int32") as run:
-            run.store(0, to_index(tasks * parts))
+        count = to_index(tasks * parts)
+        with self._turns(tasks * parts + 1, count, to_index(1), each_thread) as turn, self.local(3, "int32") as run:
+            # TVM's parallel loop gives each thread its steps, but does not say which is the last.
+            run.store(0, count)
             run.store(1, to_index(0))
-            with self.for_loop(tasks * parts, tir.ForKind.PARALLEL) as step:
+            run.store(2, to_index(0))
+            with self.for_loop(count, tir.ForKind.PARALLEL) as step:
                 run.store(0, tir.min(run.load(0), step))
                 run.store(1, step + 1)
             begin, end = self.let_opaque(run.load(0)), self.let_opaque(run.load(1))
-            first = self.let(div_mod(begin, parts)[0])
-            with self.loop(div_mod(end + (parts - 1), parts)[0] - first) as index:
-                task = self.let(first + index)
-                yield task, Share(tir.max(begin - task * parts, 0), tir.min(end - task * parts, parts), parts)
+            with self.loop(end - begin) as index:
+                chunk = turn.chunk(begin + index)
+                task, part = map(self.let, div_mod(chunk, parts))
+                claimed = self.let_opaque(turn.claim(chunk).astype("int32"))
+                length = self.let_opaque(run.load(2) + claimed)
+                run.store(2, length)
+                is_last = tir.any(
+                    claimed < 1, tir.EQ(begin + index + 1, end), tir.EQ(part, (1 - turn.number) * (parts - 1))
+                )
+                with self.when(tir.all(is_last, length > 0)):
+                    run.store(2, to_index(0))
+                    first = self.let(tir.Select(turn.number > 0, part + 1 - claimed, part + claimed - length))
+                    yield task, Share(first, first + length, parts)
 
     def parts(self, channels: Dim, tasks: Dim) -> int:
         """Returns into how many even runs of whole vectors to cut channels, so that each thread gets a task."""
@@ -256,13 +296,8 @@ class Emitter(CpuBuilder):
         divisors = [count for count in range(1, min(vectors, THREADS) + 1) if vectors % count == 0]
         return next((count for count in divisors if count * estimate(tasks) >= THREADS), divisors[-1])
 
-    def _launch(self, is_shared: Any = 1) -> AbstractContextManager[None]:
-        """Opens a block that every thread runs. A parallel loop inside it gives each its own run of steps.
-
-        If `is_shared` is 0, a native program wakes no other thread for it.
-        """
-        value = to_index(is_shared)
-        return self.nested(lambda body: tir.AttrStmt(to_index(0), "pragma_parallel_launch_point", value, body))
+    def _attribute(self, key: str, value: Any) -> AbstractContextManager[None]:
+        return self.nested(lambda body: tir.AttrStmt(to_index(0), key, value, body))
 
     @contextmanager
     def local(self, size: Dim, dtype: str = "float32") -> Iterator[Memory]:
@@ -304,7 +339,7 @@ class Emitter(CpuBuilder):
     @contextmanager
     def outlined(self) -> Iterator[None]:
         """Opens a block that becomes a function, so that LLVM keeps none of its values in the caller's registers."""
-        with self.nested(lambda body: tir.AttrStmt(to_index(0), "compute_scope", "outlined", body)):
+        with self._attribute("compute_scope", "outlined"):
             yield
         # TVM would give what follows the inner function's debug location, until it meets another statement.
         self.emit(tir.Evaluate(to_index(1)))
