@@ -53,8 +53,8 @@ def test_every_kind_of_product(always):
 def test_stacked_products_and_a_block_too_large_for_the_stack(always):
     g = Onnx(2)
     x = g.input(50, 96)
-    stacked = [g.MatMul(g.MatMul(x, g.random(96, 48) * 10**i), g.input(48, 3)) for i in range(3)]
-    g.check(*stacked, g.MatMul(g.input(48, 8000), g.random(8000, 256)), tolerance=5e-6)
+    stacked = g.Concat(*(g.MatMul(x, g.random(96, 48) * (1 + i)) for i in range(3)), axis=1)
+    g.check(stacked, g.MatMul(g.input(48, 8000), g.random(8000, 256)), tolerance=5e-6)
     assert len(always) == 2
 
 

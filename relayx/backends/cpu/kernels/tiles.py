@@ -248,7 +248,7 @@ class Tile:
                 pace = -(-width // prefetch.share)
                 ahead = e.let(panel + left.shape[1] * (width + prefetch.turn * pace) + first * pace)
                 for line in range(0, count * pace, _line(weights.base)):
-                    right.prefetch(ahead + line)
+                    right.stream(ahead + line)
             weights_at = e.let(panel + first * pitch)
             self._add_steps(left.base, rows, [*map(at, range(count))], weights.base, [weights_at], pitch)
 
