@@ -276,6 +276,18 @@ def test_small_images_transform_their_weights_in_registers(monkeypatch, calls_of
     assert len(small) == 3
 
 
+def test_small_images_leave_out_what_the_result_does_not_need(monkeypatch, calls_of):
+    monkeypatch.setattr(Machine, "of", lambda _: Machine(16, 32, 1 << 20, has_fma=True))
+    g, small, outputs = Onnx(), calls_of(winograd_small, "emit", l2=1 << 20), []
+    for batch, *extents in (1, 14, 14), (1, 11, 9), (2, 7, 6):
+        x, w = g.input(batch, 192, *extents), g.random(128, 192, 3, 3)
+        outputs.append(g.Relu(g.Conv(x, w, g.random(128), pads=[1] * 4)))
+    outputs.append(g.Conv(g.input(2, 64, 3, 6, 7), g.random(128, 64, 3, 3, 3), pads=[1] * 6, strides=[2, 1, 1]))
+    g.check(*outputs, tolerance=5e-6)
+    counts = sorted([*map(len, plan.unused)] for *_, plan in small)
+    assert counts == [[0, 1], [0, 2], [1, 2], [2, 2]]
+
+
 def test_a_few_tasks_are_cut_up_for_any_number_of_threads(tmp_path):
     """A pool of the program's own, which runs each team on the calling thread, stands for a larger machine."""
     g = Onnx()

@@ -17,7 +17,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, cast
 
@@ -160,14 +160,17 @@ def output_pixels(e: Emitter, plan: Plan, product: Callable[[int], Any]) -> Iter
 
 def pixels_inside(e: Emitter, tensor: Convolution, plan: Plan, spot: Any) -> Iterator[tuple[Any, Any]]:
     """Loops over those pixels of a tile that the result has. Yields the number of each in the tile and in its plane."""
-    (height, width), (rows, columns) = plan.size, tensor.window.output[-2:]
-    y, x = div_mod(spot, plan.grid[1])
-    top, left = e.let(y * height), e.let(x * width)
-    corner = e.let(top * columns + left)
-    down = height if rows % height == 0 else tir.min(to_index(rows) - top, tir.IntImm("int32", height))
-    across = width if columns % width == 0 else tir.min(to_index(columns) - left, tir.IntImm("int32", width))
-    with e.loop(down) as i, e.loop(across) as j:
-        yield i * width + j, corner + i * columns + j
+    with ExitStack() as loops:
+        number: Any = 0
+        pixel: Any = 0
+        axes = zip(div_mod(spot, plan.grid[1]), plan.size, plan.shift, tensor.window.output[-2:], strict=True)
+        for tile, size, shift, extent in axes:
+            corner = e.let(to_index(tile * size - shift))
+            first = e.let(tir.max(-corner, 0)) if shift else 0
+            last = size if (extent + shift) % size == 0 else tir.min(to_index(extent) - corner, to_index(size))
+            index = first + loops.enter_context(e.loop(last - first))
+            number, pixel = number * size + index, pixel * extent + corner + index
+        yield number, pixel
 
 
 def finish_tile(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -37,7 +38,7 @@ class Image:
         is_3d = len(window.size) == 3
         self._plan, self._channels, self._count = plan, static(image.shape[-1]), math.prod(plan.grid)
         self._volume = image if is_3d else View(image.base, image.offset, (image.axes[0], (), *image.axes[1:]))
-        self._before = window.before if is_3d else (0, *window.before)
+        self._before = window.before[0] if is_3d else 0, *map(operator.add, window.before[-2:], plan.shift)
         self._taps, self._step = (window.size[0], window.strides[0]) if is_3d else (1, 1)
         self._planes: Dim = window.output[0] if is_3d else 1
         self._padded_planes = maximum((self._planes - 1) * self._step + self._taps, 0)

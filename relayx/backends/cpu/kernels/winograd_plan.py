@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,6 +28,8 @@ _GROUP_COLUMNS = 64
 #: By the taps along an axis, the input pixels that a tile may have. More would lose too many digits.
 _SIDES = {3: (4, 6), 4: (6,), 5: (6,)}
 
+_Unused = Sequence[tuple[int, int]]
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -45,6 +48,13 @@ class Plan:
     is_small: bool = False
     #: Output planes of a tile. With several it is for `winograd_3d`, which transforms the third axis too.
     planes: int = 1
+    #: Down and across, the tiles that reach past the result, each with a position that it therefore leaves out.
+    unused: tuple[_Unused, _Unused] = ((), ())
+
+    @property
+    def shift(self) -> list[int]:
+        """How far above and to the left of the result the tiles start."""
+        return [int((0, 0) in unused) for unused in self.unused]
 
     @property
     def positions(self) -> int:
@@ -83,18 +93,8 @@ def choose(machine: Machine, tensor: Convolution) -> Plan | None:
         if (cost := _cycles_in_3d(machine, rows, deep, inputs, outputs)) < least:
             best, least, planes = (4, 4), cost, deep
     count = image.shape[0] * math.prod(window.output[:-2])
-    grid = tuple(ceil_div(extent, 4) for extent in window.output[-2:])
-    if (
-        machine.registers >= 32
-        and taps == (3, 3)
-        and is_static(count, *grid)
-        and (rows := static(count * math.prod(grid))) <= _MAX_SMALL_ROWS
-    ):
-        tiling = Tiling(rows, ceil_div(rows, ceil_div(rows, 4)), 6, machine.lanes)
-        # A step transforms the weights in 42 multiply-adds. Every one loads an operand, which keeps them from the peak.
-        compute = static(tiling.tiles) * (36 * tiling.height + 42) * 0.68 * depth * ceil_div(outputs, machine.lanes)
-        if (cost := tiles.with_traffic(compute, 4 * static(weights.size)) + rows * 36 * vectors * 6) < least:
-            return Plan((4, 4), (6, 6), (grid[0], grid[1]), tiling, cost / direct, is_small=True)
+    if (small := _small(machine, tensor, count, depth, direct)) and small.share * direct < least:
+        return small
     if best is None:
         return None
     down, across = map(ceil_div, window.output[-2:], best)
@@ -103,6 +103,35 @@ def choose(machine: Machine, tensor: Convolution) -> Plan | None:
     return Plan(
         best, (best[0] + taps[0] - 1, best[1] + taps[1] - 1), (down, across), tiling, least / direct, planes=planes
     )
+
+
+def _small(machine: Machine, tensor: Convolution, count: Dim, depth: int, direct: float) -> Plan | None:
+    """Returns the plan for `winograd_small`, if that can take `count` planes. `direct` is in cycles."""
+    weights, extents = tensor.operands[1], tensor.window.output[-2:]
+    if machine.registers < 32 or tensor.window.size[-2:] != (3, 3) or not is_static(count, *extents):
+        return None
+    height, width = map(static, extents)
+    down, across = math.ceil(height / 4), math.ceil(width / 4)
+    if (rows := static(count) * down * across) > _MAX_SMALL_ROWS:
+        return None
+    tiling = Tiling(rows, ceil_div(rows, ceil_div(rows, 4)), 6, machine.lanes)
+    # The rows of a register tile leave out a line together, and each its own positions in every line.
+    unused = (
+        _unused(height) if across % tiling.height == 0 else (),
+        _unused(width) if tiling.height % across == 0 else (),
+    )
+    lines, positions = 6 - len(unused[0]) / down, 6 - len(unused[1]) / across
+    inputs, outputs = (ceil_div(channels, machine.lanes) for channels in weights.static_shape[-2:])
+    # A step transforms the weights in 42 multiply-adds. Every one loads an operand, which keeps them from the peak.
+    compute = static(tiling.tiles) * (lines * positions * tiling.height + 42) * 0.68 * depth * outputs
+    cost = tiles.with_traffic(compute, 4 * static(weights.size)) + rows * 36 * (inputs + outputs) * 6
+    return Plan((4, 4), (6, 6), (down, across), tiling, cost / direct, is_small=True, unused=unused)
+
+
+def _unused(extent: int) -> _Unused:
+    """Returns the tiles and positions that an axis of F(4, 3) can do without."""
+    spare = -extent % 4
+    return [(0, 0)] * (spare > 1) + [(extent // 4, 5)] * (spare > 0)
 
 
 def panel_groups(outputs: int, width: int) -> int:

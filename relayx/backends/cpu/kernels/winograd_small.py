@@ -9,6 +9,9 @@
 A small image uses each weight only a few times, so reading four times as many would cost all that the method saves.
 The rows of G are polynomials in its points. The stored taps take the powers of the first point, which becomes 1, and
 the sums take the rows' factors.
+
+The first and the last position along an axis feed only the first and the last pixel. A tile that reaches past the
+result leaves one out, so 14 pixels take 22 positions and not 24, if the tiles start one pixel early.
 """
 
 from __future__ import annotations
@@ -60,7 +63,8 @@ def emit(e: Emitter, kernel: Kernel, tensor: Convolution, plan: Plan) -> None:
     slices = left.reshape((_SIDE, _SIDE, rows, left.static_shape[2] // size, size))
     assert slices is not None
     panels, groups, pitch = ceil_div(outputs, lanes), ceil_div(rows, height), _SIDE * _SIDE * lanes
-    work = tensor.size * inputs
+    work, across = tensor.size * inputs, static(plan.grid[1])
+    unused = [(row, position) for tile, position in plan.unused[1] for row in range(tile, height, across)]
     with e.divided_loop(panels, groups, work) as (panel, share), e.scratch(groups * height * pitch) as products:
         begin, end = (e.let(to_index(part * (groups // share.count))) for part in (share.first, share.last))
         with e.loop(groups * height * _SIDE * _SIDE) as i:
@@ -74,16 +78,19 @@ def emit(e: Emitter, kernel: Kernel, tensor: Convolution, plan: Plan) -> None:
             pace = ceil_div(_TAPS * lanes, groups * _SIDE)
             ahead = e.let(start + size * (_TAPS * lanes + turn * pace))
             is_edge = tir.any(to_index(line) == 0, to_index(line) == _SIDE - 1)
+            is_idle = _is_idle(tensor, plan, group, line, part, size)
+            with e.when(is_idle), e.loop(ceil_div(size * pace, LINE)) as i:
+                e.memory(weights.base).stream(ahead + i * LINE)
             for condition in (is_edge, tir.Not(is_edge)):
-                with e.when(condition), Tile.open(e, height, _SIDE, "float32") as tile:
+                with e.when(tir.all(condition, tir.Not(is_idle))), Tile.open(e, height, _SIDE, "float32") as tile:
                     point = None if condition is is_edge else e.let(broadcast(e.memory(points.base).load(line), lanes))
                     first = e.let(start + tir.min(to_index(line), 2) * 3 * lanes) if point is None else start
                     tile.load(products, place, pitch)
                     with e.loop(size) as k:
                         for at in range(0, pace, LINE):
-                            e.memory(weights.base).prefetch(ahead + k * pace + at)
+                            e.memory(weights.base).stream(ahead + k * pace + at)
                         line_of_weights = _line(e, e.memory(weights.base), e.let(first + k * _TAPS * lanes), point)
-                        _add(e, tile, slices, [row + k for row in data], line_of_weights)
+                        _add(e, tile, slices, [row + k for row in data], line_of_weights, unused)
                     tile.spill(products, place, pitch)
         with e.loop(tir.min(end * height, rows) - begin * height) as within:
             row = e.let(begin * height + within)
@@ -94,6 +101,24 @@ def emit(e: Emitter, kernel: Kernel, tensor: Convolution, plan: Plan) -> None:
                     return e.let(products.load(row * pitch + position * lanes, count) * scale)
 
                 winograd.finish_tile(e, kernel, plan, bias, row, panel * lanes, static(count), product)
+
+
+def _is_idle(tensor: Convolution, plan: Plan, group: Any, line: Any, part: Any, size: int) -> Any:
+    """Tells whether a line adds nothing to a group of tiles, in this slice of the depth.
+
+    That is so if none of the tiles uses it, or if they read a plane of padding.
+    """
+    (down, across), height, window = map(static, plan.grid), plan.tiling.height, tensor.window
+    plane, spot = div_mod(to_index(group * height), down * across)
+    reasons = [
+        tir.all(tir.EQ(to_index(div_mod(spot, across)[0]), to_index(tile)), tir.EQ(to_index(line), to_index(position)))
+        for tile, position in plan.unused[0]
+    ]
+    _, planes, *_, channels = tensor.operands[0].static_shape
+    if len(window.size) == 3 and down * across % height == 0 and channels % size == 0:
+        z = div_mod(plane, window.output[0])[1] * window.strides[0] + div_mod(part, channels // size)[0]
+        reasons += [to_index(z) < window.before[0], to_index(z) >= window.before[0] + planes]
+    return tir.any(*reasons) if reasons else tir.const(False)
 
 
 def _line(e: Emitter, weights: Memory, start: Any, point: Any) -> list[Any]:
@@ -108,13 +133,17 @@ def _line(e: Emitter, weights: Memory, start: Any, point: Any) -> list[Any]:
     return [e.let((tap(2, j) * point + tap(1, j)) * point + tap(0, j)) for j in range(3)]
 
 
-def _add(e: Emitter, tile: Tile, data: View, rows: Sequence[Any], taps: Sequence[Any]) -> None:
+def _add(
+    e: Emitter, tile: Tile, data: View, rows: Sequence[Any], taps: Sequence[Any], unused: Sequence[tuple[int, int]]
+) -> None:
     """Adds one step of depth. Each transformed weight is used as soon as it is made, which spares registers."""
     lanes, (first, middle, last) = e.machine.lanes, taps
 
     def add(position: int, weight: Any) -> None:
         weight = e.let(weight)
         for i, row in enumerate(rows):
+            if (i, position) in unused:
+                continue
             value = e.memory(data.base).load(row + position * static(data.stride(1) or 0), lanes, 0)
             tile[i, position * lanes] = multiply_add(e, value, weight, tile[i, position * lanes])
 
