@@ -133,7 +133,7 @@ class _Code:
     def _twin(self, name: str) -> str:
         """Returns the first region that has the same code, as a model's repeated layers do."""
         kernel = self._kernels[name]
-        if kernel.c_symbol or not kernel.lowered:
+        if kernel.c_symbol or not kernel.lowered or len(self._kernels) == 1:
             return name
         helpers = {
             item: function for item, function in kernel.module.functions_items() if item.name_hint != kernel.symbol
