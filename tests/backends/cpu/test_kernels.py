@@ -282,10 +282,10 @@ def test_small_images_leave_out_what_the_result_does_not_need(monkeypatch, calls
     for batch, *extents in (1, 14, 14), (1, 11, 9), (2, 7, 6):
         x, w = g.input(batch, 192, *extents), g.random(128, 192, 3, 3)
         outputs.append(g.Relu(g.Conv(x, w, g.random(128), pads=[1] * 4)))
-    outputs.append(g.Conv(g.input(2, 64, 3, 6, 7), g.random(128, 64, 3, 3, 3), pads=[1] * 6, strides=[2, 1, 1]))
+    outputs.append(g.Conv(g.input(2, 64, 3, 7, 7), g.random(128, 64, 3, 3, 3), pads=[1] * 6, strides=[3, 1, 1]))
     g.check(*outputs, tolerance=5e-6)
-    counts = sorted([*map(len, plan.unused)] for *_, plan in small)
-    assert counts == [[0, 1], [0, 2], [1, 2], [2, 2]]
+    counts = sorted((plan.grid, *map(len, plan.unused)) for *_, plan in small)
+    assert counts == [((2, 2), 0, 1), ((2, 2), 0, 2), ((3, 3), 1, 2), ((4, 4), 2, 2)]
 
 
 def test_a_few_tasks_are_cut_up_for_any_number_of_threads(tmp_path):

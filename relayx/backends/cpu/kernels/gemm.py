@@ -77,7 +77,6 @@ class TiledGemm:
         self._has_weights = isinstance(right.base, Constant)
         self.panels = self.packed.shape[1]
         self.epilogue = Epilogue(e, kernel)
-        self._is_unrolled = self.epilogue.cost <= _MAX_UNROLLED_COST and not tiling.is_paired
 
     def emit(self, size: Dim, may_stream: bool) -> None:
         """Writes a kernel that is this product, and has `size` results."""
@@ -139,16 +138,25 @@ class TiledGemm:
         e, tiling = self._e, self.tiling
         first = e.let(tiling.first_row(index))
         (row, column), start = self._corner(item, panel, first), self._start(item, panel, first)
-        for height in tiling.heights(e, index):
-            with Tile.open(e, height, tiling.vectors, self._dtype, tiling.is_paired) as tile:
-                for i, at in tile.cells if self._has_weights else ():
-                    if at % LINE == 0:
+        rows = e.let(tir.min(to_index(tiling.first_row(index + 1)), to_index(tiling.rows)) - first)
+        with e.scratch(tiling.height * tiling.width, self._dtype) as sums:
+            if self._has_weights:
+                with e.loop(rows) as i:
+                    for at in range(0, tiling.width, LINE):
                         self.epilogue.prefetch(row + i, column + at)
-                tile.fill(start)
-                tile.add_product(*self._data(self.left.select(item), first), self.packed.select(item, panel), prefetch)
-                rows = height if is_static(tiling.rows) else e.let(tir.min(to_index(tiling.rows) - first, height))
-                for count in e.pieces(panel, self._columns, tiling.width):
-                    self._finish(tile, rows, count, item, panel, first)
+            for height in tiling.heights(e, index):
+                with Tile.open(e, height, tiling.vectors, self._dtype, tiling.is_paired) as tile:
+                    tile.fill(start)
+                    weights = self.packed.select(item, panel)
+                    tile.add_product(*self._data(self.left.select(item), first), weights, prefetch)
+                    for count in e.pieces(panel, self._columns, tiling.width):
+                        if self._is_unrolled(count):
+                            self._finish(tile, height if is_static(tiling.rows) else rows, static(count), row, column)
+                        else:
+                            tile.spill(sums, 0, tile.width)
+            for count in e.pieces(panel, self._columns, tiling.width):
+                if not self._is_unrolled(count):
+                    self._finish_rows(sums, rows, count, item, panel, first)
 
     def emit_block(self, item: Any, panel: Any, blocks: Blocks, index: Any, share: Share, slices: View) -> None:
         """Writes one block of tiles, a slice of the depth at a time.
@@ -215,18 +223,17 @@ class TiledGemm:
         memory, start = self._e.memory(self.biases.base), self._e.let(self.biases.at(item, panel))
         return lambda _, at: memory.load(start + at, lanes)
 
-    def _finish(self, tile: Tile, rows: Any, count: Dim, item: Any, panel: Any, first: Any) -> None:
+    def _is_unrolled(self, count: Dim) -> bool:
+        """Tells whether a panel of this many columns runs the epilogue in registers, and not as a loop."""
+        is_cheap = self.epilogue.cost <= _MAX_UNROLLED_COST and not self.tiling.is_paired
+        return is_cheap and is_static(count) and count % self.tiling.lanes == 0
+
+    def _finish(self, tile: Tile, rows: Any, count: int, row: Any, column: Any) -> None:
         """Runs the epilogue on the first `rows` rows and `count` columns of a tile."""
-        e, lanes, (row, column) = self._e, self.tiling.lanes, self._corner(item, panel, first)
-        if self._is_unrolled and isinstance(count, int) and count % lanes == 0:
-            for i in range(tile.height):
-                with e.when(i == 0 or i < rows):
-                    for at in range(0, count, lanes):
-                        self.epilogue(row + i, column + at, lanes, tile[i, at])
-            return
-        with e.scratch(tile.height * tile.width, self._dtype) as sums:
-            tile.spill(sums, 0, tile.width)
-            self._finish_rows(sums, rows, count, item, panel, first)
+        for i in range(tile.height):
+            with self._e.when(i == 0 or i < rows):
+                for at in range(0, count, self.tiling.lanes):
+                    self.epilogue(row + i, column + at, self.tiling.lanes, tile[i, at])
 
     def _finish_rows(self, sums: Memory, rows: Any, count: Dim, item: Any, panel: Any, first: Any) -> None:
         e, (row, column) = self._e, self._corner(item, panel, first)
