@@ -7,7 +7,7 @@ from dataclasses import replace
 import torch
 
 from relayx.backends.cpu import packed_dot
-from relayx.backends.cpu.machine import Machine
+from relayx.backends.cpu.machine import Dot, Machine
 
 
 def _definition(instruction, lanes):
@@ -32,6 +32,36 @@ def _definition(instruction, lanes):
         lines.append(f"%product{i} = {f}mul {sums} %a{i}, %b{i}")
         lines.append(f"%sums{i + 1} = {f}add {sums} %sums{i}, %product{i}")
     return "\n".join([*lines, f"ret {sums} %sums{count}", "}"])
+
+
+_BYTE_PAIRS = """
+define {packed} @relayx_add_byte_pairs({packed} %sums, {packed} %unsigned, {packed} %signed) {{
+  %old = bitcast {packed} %sums to {halves}
+  %a = bitcast {packed} %unsigned to {halves}
+  %b = bitcast {packed} %signed to {halves}
+  %one = insertelement {halves} poison, i16 8, i32 0
+  %eight = shufflevector {halves} %one, {halves} poison, <32 x i32> zeroinitializer
+  %a.up = shl {halves} %a, %eight
+  %b.up = shl {halves} %b, %eight
+  %a0 = lshr {halves} %a.up, %eight
+  %b0 = ashr {halves} %b.up, %eight
+  %a1 = lshr {halves} %a, %eight
+  %b1 = ashr {halves} %b, %eight
+  %first = mul {halves} %a0, %b0
+  %second = mul {halves} %a1, %b1
+  %pairs = call {halves} @llvm.sadd.sat.v32i16({halves} %first, {halves} %second)
+  %all = add {halves} %old, %pairs
+  %new = bitcast {halves} %all to {packed}
+  ret {packed} %new
+}}
+declare {halves} @llvm.sadd.sat.v32i16({halves}, {halves})
+"""
+
+
+def pretend_byte_pairs(monkeypatch):
+    """Generate the kernels for AVX-512 without VNNI, which has `pmaddubsw` on 16 lanes."""
+    pretend(monkeypatch, Machine(16, 32, 1 << 20, dots=(Dot("int16", "any", 1.5),), byte_pairs=Dot("uint8", "any", 2)))
+    monkeypatch.setattr(packed_dot, "_BYTE_PAIRS", _BYTE_PAIRS)
 
 
 def pretend(monkeypatch, machine):

@@ -7,7 +7,7 @@ The shift z moves the data into the range of the instruction's type. A product o
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -43,8 +43,10 @@ class Encoding:
         return whole.astype(vector_type(self.dtype, lanes))
 
 
-def restate(tensor: Contraction, dtypes: Sequence[str]) -> Encoding | None:
-    """Rewrites the weights and the bias for the first of `dtypes` that holds the operands.
+def restate(
+    tensor: Contraction, dtypes: Sequence[str], suits: Callable[[str, Levels, np.ndarray], bool] = lambda *_: True
+) -> Encoding | None:
+    """Rewrites the weights and the bias for the first of `dtypes` that holds the operands, and that `suits` them.
 
     Returns the data's encoding.
     """
@@ -59,7 +61,8 @@ def restate(tensor: Contraction, dtypes: Sequence[str]) -> Encoding | None:
     if not (found := _in_steps(matrices) if is_float else (matrices, np.ones(1))):
         return None
     numbers, scales = found[0], found[1] * levels.step
-    dtype = next((dtype for dtype in shifts if _holds("int16" if dtype == "int16" else "int8", numbers)), None)
+    holding = (dtype for dtype in shifts if _holds("int16" if dtype == "int16" else "int8", numbers))
+    dtype = next((dtype for dtype in holding if suits(dtype, levels, numbers)), None)
     if dtype is None or (is_float and not _is_in_range(levels, numbers, scales)):
         return None
     bias = -shifts[dtype] * numbers.sum(axis=1, dtype="int64")

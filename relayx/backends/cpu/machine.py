@@ -49,6 +49,8 @@ class Machine:
     has_deep_l1: bool = False
     #: Whether two vector additions can start in a cycle beside its two multiply-adds, as on Zen 5.
     has_adders: bool = False
+    #: On x86 without VNNI, what `pmaddubsw` and the additions after it amount to, for weights that are small enough.
+    byte_pairs: Dot | None = None
 
     def tile_dot(self, dtype: str) -> Dot | None:
         return next((item for item in self.tile_dots if item.dtype == dtype), None)
@@ -102,4 +104,5 @@ class Machine:
             tile_dots=tiles,
             has_deep_l1=is_zen_5,
             has_adders=is_zen_5,
+            byte_pairs=Dot("uint8", "pmaddubsw", 2) if [dot.dtype for dot in found] == ["int16"] else None,
         )

@@ -81,17 +81,27 @@ def add_byte_products(e: Emitter, sums: Any, nibbles: Any, data: Any) -> Any:
     """Adds the products of bytes below 16 and signed bytes to sums that `byte_totals` reads, eight times at most."""
     if instruction := e.machine.dot("uint8") or e.machine.dot("int8"):
         return dot(e, instruction.dtype, sums, nibbles, data)
-    lanes = e.machine.lanes
-    kinds = {"packed": f"<{lanes} x i32>", "halves": f"<{2 * lanes} x i16>", "numbers": f"<{4 * lanes} x i8>"}
-    e.define(_BYTE_PAIRS.format(intrinsic=_PMADDUBSW[lanes], **kinds))
-    return tir.call_pure_extern(vector_type("int32", lanes), "relayx_add_byte_pairs", sums, nibbles, data)
+    return add_byte_pairs(e, sums, nibbles, data)
 
 
 def byte_totals(e: Emitter, sums: Any) -> Any:
     """Returns the sums of `add_byte_products` as int32."""
     if e.machine.dot("uint8") or e.machine.dot("int8"):
         return sums
-    return dot(e, "int16", splat(0, "int32", e.machine.lanes), sums, splat(0x10001, "int32", e.machine.lanes))
+    return add_halves(e, splat(0, "int32", e.machine.lanes), sums)
+
+
+def add_byte_pairs(e: Emitter, halves: Any, unsigned: Any, signed: Any) -> Any:
+    """Adds the products of a pair of bytes to each 16-bit half of a lane. They saturate, and then the sum wraps."""
+    lanes = e.machine.lanes
+    kinds = {"packed": f"<{lanes} x i32>", "halves": f"<{2 * lanes} x i16>", "numbers": f"<{4 * lanes} x i8>"}
+    e.define(_BYTE_PAIRS.format(intrinsic=_PMADDUBSW[lanes], **kinds))
+    return tir.call_pure_extern(vector_type("int32", lanes), "relayx_add_byte_pairs", halves, unsigned, signed)
+
+
+def add_halves(e: Emitter, sums: Any, halves: Any) -> Any:
+    """Adds both 16-bit halves of each lane to int32 sums."""
+    return dot(e, "int16", sums, halves, splat(0x10001, "int32", e.machine.lanes))
 
 
 def paired(e: Emitter, dtype: str, first: Any, second: Any) -> Any:

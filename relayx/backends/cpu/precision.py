@@ -9,8 +9,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from relayx.backends.cpu import amx_choice, bfloat16, integers, packed_dot
-from relayx.backends.cpu.kernels import attention, convolution, pixels, windows, winograd_1d
+from relayx.backends.cpu.kernels import attention, byte_gemm, convolution, pixels, windows, winograd_1d
 from relayx.backends.cpu.kernels.tiles import product_cycles
 from relayx.backends.cpu.machine import Dot, Machine
 from relayx.backends.cpu.recomputation import eight_bit_source
@@ -50,9 +52,15 @@ def narrow_operands(results: Sequence[Tensor], machine: Machine, may_round: bool
             return is_allowed and _is_faster(machine, tensor, dot, allow_winograd)
         if not (is_allowed and _can_pack(machine, tensor, dot)):
             return False
+        if dot is machine.byte_pairs and _prefers_int16(machine, tensor, allow_winograd):
+            return False
         return not is_float or _is_faster(machine, tensor, dot, allow_winograd)
 
-    dots = sorted([*machine.dots, *machine.tile_dots], key=lambda dot: -packed_dot.elements_per_lane(dot.dtype))
+    def suits(dtype: str, levels: Levels, weights: np.ndarray) -> bool:
+        return dtype != "uint8" or not machine.byte_pairs or byte_gemm.is_faster(machine, levels, weights)
+
+    dots = [*machine.dots, *machine.tile_dots, *filter(None, [machine.byte_pairs])]
+    dots.sort(key=lambda dot: -packed_dot.elements_per_lane(dot.dtype))
     products = [tensor for tensor in topological_order(results) if isinstance(tensor, Contraction)]
     choices = {tensor: [dot.dtype for dot in dots if serves(dot, tensor)] for tensor in products}
     kernels = attention.join(fuse(results), results, machine) if any(choices.values()) else []
@@ -61,7 +69,7 @@ def narrow_operands(results: Sequence[Tensor], machine: Machine, may_round: bool
     for tensor, dtypes in choices.items():
         if tensor in kept:
             continue
-        encoding = integers.restate(tensor, [dtype for dtype in dtypes if dtype != bfloat16.NUMBER])
+        encoding = integers.restate(tensor, [dtype for dtype in dtypes if dtype != bfloat16.NUMBER], suits)
         if encoding or bfloat16.NUMBER in dtypes:
             data, weights = tensor.operands
             if (key := _earliest(data.base, encoding, tensor.levels)) not in narrowed:
@@ -107,6 +115,12 @@ def _is_faster(machine: Machine, tensor: Contraction, dot: Dot, allow_winograd: 
     return _cycles(machine, tensor, dot, allow_winograd) < most
 
 
+def _prefers_int16(machine: Machine, tensor: Contraction, allow_winograd: bool) -> bool:
+    """Tells whether int16 is faster than pairs of bytes, as it can be with Winograd's method."""
+    wide, narrow = (_cycles(machine, tensor, dot, allow_winograd) for dot in (machine.dot("int16"), machine.byte_pairs))
+    return wide < narrow
+
+
 def _cycles(machine: Machine, tensor: Contraction, dot: Dot | None, allow_winograd: bool) -> float:
     """Estimates the cycles of the vector kernels, with `dot` or else in float32."""
     data, weights = tensor.operands
@@ -119,10 +133,11 @@ def _cycles(machine: Machine, tensor: Contraction, dot: Dot | None, allow_winogr
     else:
         (items, rows, depth), columns = data.shape, weights.shape[2]
     cycles = estimate(items) * product_cycles(machine, estimate(rows), estimate(depth), columns, dot)
-    if isinstance(tensor, Convolution) and allow_winograd and not dot:
-        chosen = convolution.choose_winograd(machine, tensor)
-        plan = chosen[1] if chosen else winograd_1d.choose(machine, tensor)
-        cycles *= plan.share if plan else 1
+    if isinstance(tensor, Convolution) and allow_winograd:
+        if chosen := convolution.choose_winograd(machine, tensor, dot):
+            cycles *= chosen[1].share
+        elif not dot and (line := winograd_1d.choose(machine, tensor)):
+            cycles *= line.share
     return cycles
 
 

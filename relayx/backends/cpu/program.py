@@ -12,11 +12,10 @@ from relayx.backends.cpu.kernels import (
     amx_gemm,
     attention,
     blockwise,
-    gemm,
     im2col,
     lookups,
     maps,
-    paired_gemm,
+    products,
     reductions,
     windows,
 )
@@ -106,8 +105,7 @@ def _emit(
         case Matmul():
             left, right = anchor.operands
             may_pair = allow_winograd and not lookups.is_tied(anchor, tensors)
-            if not (may_pair and paired_gemm.emit_product(e, kernel, anchor, left, right)):
-                gemm.emit_product(e, kernel, left, right, anchor.bias)
+            products.emit(e, kernel, anchor, left, right, may_pair)
         case Convolution():
             return emit_convolution(e, kernel, anchor, allow_winograd)
         case Pool():

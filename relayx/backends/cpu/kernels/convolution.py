@@ -8,10 +8,9 @@ import numpy as np
 from relayx.backends.cpu import packed_dot
 from relayx.backends.cpu.emitter import Emitter
 from relayx.backends.cpu.kernels import (
-    gemm,
     im2col,
-    paired_gemm,
     pixels,
+    products,
     space_to_depth,
     windows,
     winograd,
@@ -21,7 +20,7 @@ from relayx.backends.cpu.kernels import (
     winograd_small,
 )
 from relayx.backends.cpu.kernels.maps import emit_assemble
-from relayx.backends.cpu.machine import Machine
+from relayx.backends.cpu.machine import Dot, Machine
 from relayx.backends.toolkit import (
     Assemble,
     Convolution,
@@ -48,7 +47,7 @@ def emit_convolution(e: Emitter, kernel: Kernel, tensor: Convolution, allow_wino
     if e.machine.is_microcontroller:
         im2col.emit(e, kernel, tensor)
         return "convolution"
-    if allow_winograd and (chosen := choose_winograd(e.machine, tensor)):
+    if allow_winograd and (chosen := choose_winograd(e.machine, tensor, e.machine.dot(image.dtype))):
         restated, plan = chosen
         if restated is not tensor:
             space_to_depth.emit_image(e, tensor, restated)
@@ -58,16 +57,16 @@ def emit_convolution(e: Emitter, kernel: Kernel, tensor: Convolution, allow_wino
     if allow_winograd and (line := winograd_1d.choose(e.machine, tensor)):
         winograd_1d.emit(e, kernel, tensor, line)
         return "winograd"
-    left, right = emit_operands(e, tensor)
-    if not (allow_winograd and paired_gemm.emit_product(e, kernel, tensor, left, right)):
-        gemm.emit_product(e, kernel, left, right, tensor.bias)
+    products.emit(e, kernel, tensor, *emit_operands(e, tensor), may_pair=allow_winograd)
     return "convolution"
 
 
-def choose_winograd(machine: Machine, tensor: Convolution) -> tuple[Convolution, winograd_plan.Plan] | None:
+def choose_winograd(
+    machine: Machine, tensor: Convolution, dot: Dot | None
+) -> tuple[Convolution, winograd_plan.Plan] | None:
     """Returns the convolution to compute by Winograd's method in 2D or 3D, and its plan, if that is cheaper."""
-    restated = space_to_depth.restated(tensor) or tensor
-    if not (plan := winograd_plan.choose(machine, restated)):
+    restated = (None if dot else space_to_depth.restated(tensor)) or tensor
+    if not (plan := winograd_plan.choose(machine, restated, dot)):
         return None
     share = plan.share * static(restated.operands[1].size) / static(tensor.operands[1].size)
     return (restated, replace(plan, share=share)) if restated is tensor or share < _MAX_RESTATED_SHARE else None

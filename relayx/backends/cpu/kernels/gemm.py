@@ -12,7 +12,7 @@ through one slice of the depth after another, and keeps their sums in memory of 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -72,11 +72,15 @@ class TiledGemm:
         self._is_grouped, self._dtype = kernel.columns != self._columns, right.dtype
         bias = None if bias is None else pack(bias.reshape(-1, 1, static(self._columns)), tiling.width)
         self.biases = None if bias is None else constant(bias)
-        in_place = _in_place(right, tiling) if left.dtype == right.dtype else None
-        self.packed = in_place or _packed(e, right, tiling.width, left.dtype, isinstance(kernel.anchor, Matmul))
+        self.packed = self._pack(right, may_narrow=isinstance(kernel.anchor, Matmul))
         self._has_weights = isinstance(right.base, Constant)
         self.panels = self.packed.shape[1]
         self.epilogue = Epilogue(e, kernel)
+
+    def _pack(self, right: View, may_narrow: bool) -> View:
+        """Returns the right operand as (batch, panel, depth, width)."""
+        in_place = _in_place(right, self.tiling) if self.left.dtype == right.dtype else None
+        return in_place or _packed(self._e, right, self.tiling.width, self.left.dtype, may_narrow)
 
     def emit(self, size: Dim, may_stream: bool) -> None:
         """Writes a kernel that is this product, and has `size` results."""
@@ -134,6 +138,16 @@ class TiledGemm:
         """Returns what a tile reads in place of a part of the left operand, and where one of its rows is in that."""
         return left, row
 
+    def _add_product(self, tile: Tile, item: Any, panel: Any, first: Any, prefetch: Prefetch | None) -> None:
+        """Adds the product of a panel and the rows from `first` on."""
+        tile.add_product(*self._data(self.left.select(item), first), self.packed.select(item, panel), prefetch)
+
+    def _add_streams(self, tile: Tile, item: Any, panels: Sequence[Any]) -> None:
+        """Adds the product of the only row and some panels, which fill the tile together."""
+        starts = [self._e.let(self.packed.at(item, panel)) for panel in panels]
+        left, _ = self._data(self.left.select(item), 0)
+        tile.add_streams(left, self.packed.base, starts, gemv.ahead(self._e.machine))
+
     def emit_tile(self, item: Any, panel: Any, index: Any, prefetch: Prefetch | None = None) -> None:
         e, tiling = self._e, self.tiling
         first = e.let(tiling.first_row(index))
@@ -147,8 +161,7 @@ class TiledGemm:
             for height in tiling.heights(e, index):
                 with Tile.open(e, height, tiling.vectors, self._dtype, tiling.is_paired) as tile:
                     tile.fill(start)
-                    weights = self.packed.select(item, panel)
-                    tile.add_product(*self._data(self.left.select(item), first), weights, prefetch)
+                    self._add_product(tile, item, panel, first, prefetch)
                     for count in e.pieces(panel, self._columns, tiling.width):
                         if self._is_unrolled(count):
                             self._finish(tile, height if is_static(tiling.rows) else rows, static(count), row, column)
@@ -190,8 +203,7 @@ class TiledGemm:
             firsts = [self._start(item, panel, 0) for panel in panels]
             with Tile.open(e, 1, len(panels) * self.tiling.vectors, self._dtype, self.tiling.is_paired) as tile:
                 tile.fill(lambda _, at: firsts[at // width](0, at % width))
-                starts = [e.let(packed.at(item, panel)) for panel in panels]
-                tile.add_streams(self._data(self.left.select(item), 0)[0], packed.base, starts, gemv.ahead(e.machine))
+                self._add_streams(tile, item, panels)
                 tile.spill(sums, 0, tile.width)
 
         def finish(item: Any, panel: Any, sums: Memory) -> None:
@@ -255,18 +267,22 @@ def emit_product(e: Emitter, kernel: Kernel, left: View, right: View, bias: np.n
     ):
         dots.emit(e, kernel, left, right, bias)
         return
-    if (together := packed_dot.elements_per_lane(left.dtype)) > 1:
-        *outer, (run, _) = left.axes[2]
-        left = replace(left, axes=(*left.axes[:2], coalesce([*outer, (run // together, together)])))
-    tiling = _tiling(e.machine, left, right)
-    product = TiledGemm(e, kernel, left, right, bias, tiling)
+    product = TiledGemm(e, kernel, in_lanes(left), right, bias, choose_tiling(e.machine, left, right))
     if not e.repeats([kernel], left, product.packed, product.biases):
         product.emit(kernel.size, streams(e.machine, left, right))
 
 
+def in_lanes(left: View) -> View:
+    """Returns a left operand with its depth counted in 32-bit lanes."""
+    if (together := packed_dot.elements_per_lane(left.dtype)) == 1:
+        return left
+    *outer, (run, _) = left.axes[2]
+    return replace(left, axes=(*left.axes[:2], coalesce([*outer, (run // together, together)])))
+
+
 def packed_weights(e: Emitter, left: View, right: View) -> View:
     """Returns the constant of (batch, panel, depth, width) that `emit_product` makes of float32 weights."""
-    return _packed(e, right, _tiling(e.machine, left, right).width, left.dtype, may_narrow=True)
+    return _packed(e, right, choose_tiling(e.machine, left, right).width, left.dtype, may_narrow=True)
 
 
 def streams(machine: Machine, left: View, right: View) -> bool:
@@ -275,7 +291,7 @@ def streams(machine: Machine, left: View, right: View) -> bool:
     return right.is_constant and gemv.may_be_one(left.shape[1]) and 4 * static(right.size) >= least
 
 
-def _tiling(machine: Machine, left: View, right: View) -> Tiling:
+def choose_tiling(machine: Machine, left: View, right: View) -> Tiling:
     if left.shape[1] == 1 and streams(machine, left, right):
         return Tiling(1, 1, 2, machine.lanes)
     return Tiling.choose(machine, left.shape[1], right.shape[2], right.dtype)

@@ -227,6 +227,9 @@ class Tile:
     def __setitem__(self, cell: tuple[int, int], value: Any) -> None:
         self._sums.store(cell[0] * self.width + cell[1], value)
 
+    def address(self, cell: tuple[int, int]) -> Any:
+        return tir.address_of(self._sums.load(cell[0] * self.width + cell[1]))
+
     def fill(self, value: Callable[[int, int], Any]) -> None:
         for cell in self.cells:
             self[cell] = value(*cell)

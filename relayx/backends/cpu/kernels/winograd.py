@@ -7,7 +7,8 @@
 
 F(4, 3) on both axes needs a quarter of the multiplications, but four times the weights, which come from main
 memory on every run. `winograd_plan` weighs the two, so small images get F(2, 3) or the direct product. The
-taps along any further axis, such as time, are part of the product's depth.
+taps along any further axis, such as time, are part of the product's depth. `winograd_integers` has the transforms for
+quantised operands.
 
 The V of a large image would leave the cache. So if there is a tile for every thread, one takes a whole block, and
 computes its V just before.
@@ -23,13 +24,15 @@ from typing import Any, cast
 
 import numpy as np
 
+from relayx.backends.cpu import packed_dot
 from relayx.backends.cpu.emitter import THREADS, Emitter
-from relayx.backends.cpu.kernels import tiles, transforms
+from relayx.backends.cpu.kernels import gemm, tiles, transforms, winograd_integers
 from relayx.backends.cpu.kernels.maps import Epilogue
 from relayx.backends.cpu.kernels.tiles import LINE, Blocks
 from relayx.backends.cpu.kernels.winograd_image import Image
 from relayx.backends.cpu.kernels.winograd_plan import Plan
 from relayx.backends.toolkit import (
+    Accumulator,
     Convolution,
     Kernel,
     Tensor,
@@ -101,9 +104,11 @@ def _prefetch_results(
 def transformed_weights(weights: np.ndarray, plan: Plan) -> np.ndarray:
     """Returns U, packed as (panel, position, depth, width)."""
     *_, down, across, inputs, outputs = weights.shape
-    both, count = np.kron(*map(transforms.of_weights, plan.size, (down, across))), down * across
+    along = winograd_integers.of_weights if plan.is_exact else transforms.of_weights
+    both, count = np.kron(*map(along, plan.size, (down, across))), down * across
     taps = weights.reshape(-1, count, inputs * outputs).transpose(1, 0, 2).reshape(count, -1).astype(np.float64)
     matrices = np.stack([(row @ taps).astype(np.float32) for row in both]).reshape(plan.positions, -1, outputs)
+    matrices = packed_dot.of_rows("int16", matrices.astype("int16")) if plan.is_exact else matrices
     return tiles.pack(matrices, plan.tiling.width).transpose(1, 0, 2, 3)
 
 
@@ -122,15 +127,19 @@ def multiplied(
     `left` has the rows from `origin` on, and `bounds` are those of the block. `prefetch` is called with each position.
     """
     (begin, end, first_row, _), (positions, _, width) = bounds, right.static_shape
-    pitch = positions * width + LINE
-    products = Tensor(blocks.most_rows * pitch, "float32", ())
+    left, pitch, dtype = (
+        gemm.in_lanes(left),
+        positions * width + LINE,
+        "float32" if left.dtype == "float32" else "int32",
+    )
+    products = Tensor(blocks.most_rows * pitch, dtype, ())
     with e.part(products, 0, products.size):
         with e.loop(positions) as position:
             if prefetch:
                 prefetch(position)
             weights = View(right.base, e.let(right.at(position)), right.axes[1:])
-            for tile, first, ahead in blocks.sweep(e, begin, end, "float32"):
-                tile.fill(lambda *_: splat(0, "float32", e.machine.lanes))
+            for tile, first, ahead in blocks.sweep(e, begin, end, dtype):
+                tile.fill(lambda *_: splat(0, dtype, e.machine.lanes))
                 tile.add_product(left.select(position), first - origin, weights, ahead)
                 tile.spill(e.memory(products), e.let((first - first_row) * pitch + position * width), pitch)
         yield View(products, 0, (((blocks.most_rows, pitch),), ((positions, width),), ((width, 1),)))
@@ -153,9 +162,10 @@ def output_pixels(e: Emitter, plan: Plan, product: Callable[[int], Any]) -> Iter
     def column(j: int) -> list[Any]:
         return [product(i * plan.sides[1] + j) for i in range(plan.sides[0])]
 
-    along = [partial(transforms.of_output, outputs=count) for count in plan.size]
+    transform = winograd_integers.of_output if plan.is_exact else transforms.of_output
+    along = [partial(transform, outputs=count) for count in plan.size]
     for i, j, value in transforms.both_axes(e, along, plan.size[0], plan.sides[1], column):
-        yield i * plan.size[1] + j, value
+        yield i * plan.size[1] + j, winograd_integers.unscaled(value, plan.size) if plan.is_exact else value
 
 
 def pixels_inside(e: Emitter, tensor: Convolution, plan: Plan, spot: Any) -> Iterator[tuple[Any, Any]]:
@@ -188,8 +198,9 @@ def finish_tile(
     plane, spot = div_mod(tile, math.prod(plan.grid))
     first = e.let(plane * math.prod(tensor.window.output[-2:]))
     bias = None if biases is None else e.let(e.memory(biases.base).load(channel, lanes))
-    with e.local(math.prod(plan.size) * lanes) as pixels:
+    adder = Accumulator(e, "sum", "int32" if plan.is_exact else "float32")
+    with e.local(math.prod(plan.size) * lanes, adder.dtype) as pixels:
         for number, value in output_pixels(e, plan, product):
-            pixels.store(number * lanes, value if bias is None else value + bias)
+            pixels.store(number * lanes, value if bias is None else adder.combine(value, bias))
         for number, pixel in pixels_inside(e, tensor, plan, spot):
             Epilogue(e, kernel)(first + pixel, channel, lanes, pixels.load(number * lanes, lanes))

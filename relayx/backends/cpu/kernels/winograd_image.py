@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from relayx.backends.cpu import packed_dot
 from relayx.backends.cpu.emitter import Emitter
-from relayx.backends.cpu.kernels import transforms
+from relayx.backends.cpu.kernels import transforms, winograd_integers
 from relayx.backends.cpu.kernels.tiles import LINE
 from relayx.backends.cpu.kernels.winograd_plan import Plan
 from relayx.backends.toolkit import (
@@ -41,15 +42,16 @@ class Image:
         self._before = window.before[0] if is_3d else 0, *map(operator.add, window.before[-2:], plan.shift)
         self._taps, self._step = (window.size[0], window.strides[0]) if is_3d else (1, 1)
         self._planes: Dim = window.output[0] if is_3d else 1
+        self._dtype, self._per_lane = image.dtype, packed_dot.elements_per_lane(image.dtype)
         self._padded_planes = maximum((self._planes - 1) * self._step + self._taps, 0)
 
     def transformed(self, e: Emitter) -> View:
         """Computes V for all rows. The taps share the planes."""
         batch, channels, count, positions = self._volume.shape[0], self._channels, self._count, self._plan.positions
         # One more cache line for each tile, so that the rows of a register tile fall into different sets.
-        pitch, planes = positions * channels + LINE, self._padded_planes
-        scratch = Tensor(batch * planes * count * pitch, "float32", ())
-        parts = e.parts(channels, batch * planes * count)
+        pitch, planes = positions * channels + LINE * self._per_lane, self._padded_planes
+        scratch = Tensor(batch * planes * count * pitch, self._dtype, ())
+        parts = e.parts(channels // self._per_lane, batch * planes * count)
         with e.loop(batch * planes * count * parts, work=scratch.size) as task:
             tile, part = map(e.let, div_mod(task, parts))
             plane, spot = div_mod(tile, count)
@@ -63,8 +65,8 @@ class Image:
     def transformed_rows(self, e: Emitter, first: Any, last: Any, most: int) -> Iterator[View]:
         """Computes V for only these rows, in this thread's memory."""
         depth, positions = self._taps * self._channels, self._plan.positions
-        pitch = positions * depth + LINE
-        scratch = Tensor(most * pitch, "float32", ())
+        pitch = positions * depth + LINE * self._per_lane
+        scratch = Tensor(most * pitch, self._dtype, ())
         with e.part(scratch, 0, scratch.size):
             with e.loop(last - first) as row, e.loop(self._taps) as tap:
                 plane, spot = div_mod(e.let(first + row), self._count)
@@ -90,7 +92,7 @@ class Image:
                 e.loop(self._plan.positions) as position,
                 e.loop(run[1]) as channel,
             ):
-                e.memory(scratch).store(to + position * stride + channel, splat(0, "float32", 1))
+                e.memory(scratch).store(to + position * stride + channel, splat(0, self._dtype, 1))
 
     def _transform_pixels(
         self, e: Emitter, item: Any, z: Any, spot: Any, scratch: Tensor, to: Any, stride: int, run: tuple[Any, int]
@@ -101,18 +103,19 @@ class Image:
         """
         volume, plan = self._volume, self._plan
         height, width = plan.sides
+        whole, along = ("int16", winograd_integers.of_input) if plan.is_exact else ("int32", transforms.of_input)
 
         y, x = div_mod(spot, plan.grid[1])
         plane, plane_inside = self._line(e, 0, z, self._padded_planes, 1, 0)
         start, to = e.let(volume.at(item) + plane + run[0]), e.let(to)
         rows = [self._line(e, 1, y, plan.grid[0], plan.size[0], i) for i in range(height)]
         columns = [self._line(e, 2, x, plan.grid[1], plan.size[1], j) for j in range(width)]
-        for channel, lanes in e.spans(run[1], e.machine.lanes):
+        for channel, lanes in e.spans(run[1], e.machine.lanes * self._per_lane):
 
             def masked(value: Any, *flags: Any, lanes: int = lanes) -> Any:
                 for flag in (flag for flag in flags if flag is not None):
-                    bits = tir.reinterpret(vector_type("int32", lanes), value) & broadcast(flag, lanes)
-                    value = tir.reinterpret(vector_type("float32", lanes), bits)
+                    bits = tir.reinterpret(vector_type(whole, lanes), value) & broadcast(flag.astype(whole), lanes)
+                    value = tir.reinterpret(vector_type(self._dtype, lanes), bits)
                 return value
 
             def column(j: int, channel: Any = channel, lanes: int = lanes) -> list[Any]:
@@ -124,7 +127,7 @@ class Image:
             def mask(j: int, value: Any) -> Any:
                 return masked(value, columns[j][1], plane_inside)
 
-            for i, j, value in transforms.both_axes(e, [transforms.of_input] * 2, height, width, column, mask):
+            for i, j, value in transforms.both_axes(e, [along] * 2, height, width, column, mask):
                 e.memory(scratch).store(to + (i * width + j) * stride + channel, value)
 
     def _line(self, e: Emitter, axis: int, tile: Any, count: Dim, step: int, index: int) -> tuple[Any, Any]:

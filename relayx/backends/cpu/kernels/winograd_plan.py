@@ -9,9 +9,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from relayx.backends.cpu.kernels import tiles
+from relayx.backends.cpu.kernels import tiles, winograd_integers
 from relayx.backends.cpu.kernels.tiles import LINE, Tiling
-from relayx.backends.cpu.machine import Machine
+from relayx.backends.cpu.machine import Dot, Machine
 from relayx.backends.toolkit import (
     Convolution,
     Dim,
@@ -50,6 +50,8 @@ class Plan:
     planes: int = 1
     #: Down and across, the tiles that reach past the result, each with a position that it therefore leaves out.
     unused: tuple[_Unused, _Unused] = ((), ())
+    #: Whether it multiplies in int16, as `winograd_integers` describes.
+    is_exact: bool = False
 
     @property
     def shift(self) -> list[int]:
@@ -61,24 +63,27 @@ class Plan:
         return self.sides[0] * self.sides[1]
 
 
-def choose(machine: Machine, tensor: Convolution) -> Plan | None:
-    """Returns the cheapest tile size, or None if the direct product is cheaper or the only way."""
+def choose(machine: Machine, tensor: Convolution, dot: Dot | None) -> Plan | None:
+    """Returns the cheapest tile size, or None if the direct product is cheaper or the only way.
+
+    Both multiply with `dot`, or else in float32.
+    """
     (image, weights), window = tensor.operands, tensor.window
     *_, inputs, outputs = weights.static_shape
     is_plain = set(window.dilation) == {1} and window.strides[-2:] == (1, 1) and inputs == image.shape[-1]
     taps = window.size[-2:]
     if not (is_plain and set(taps) <= _SIDES.keys() and len(window.size) < 4 and image.stride(-1) == 1):
         return None
-    if not (image.dtype == "float32" and weights.is_constant and np.abs(weights.array()).max() < 1e30):
+    if not (weights.is_constant and (_takes_integers(machine, tensor, dot) if dot else _takes_floats(tensor))):
         return None
     depth = inputs * math.prod(window.size[:-2])
 
     def cycles(rows: int, positions: int) -> float:
-        return positions * tiles.product_cycles(machine, rows, depth, outputs)
+        return positions * tiles.product_cycles(machine, rows, depth, outputs, dot)
 
     # What is dynamic is taken to be a small batch, of images of a middling size.
     *outer, height, width = estimate(image.shape[0], 1), *(estimate(extent, 32) for extent in window.output)
-    vectors = ceil_div(inputs, machine.lanes) + ceil_div(outputs, machine.lanes)
+    vectors = ceil_div(inputs, machine.lanes * (2 if dot else 1)) + ceil_div(outputs, machine.lanes)
     direct = cycles(math.prod(outer) * height * width, math.prod(taps))
     best, least, planes = None, direct, 1
     for sides in itertools.product(*(_SIDES[count] for count in taps)):
@@ -86,23 +91,34 @@ def choose(machine: Machine, tensor: Convolution) -> Plan | None:
         rows = math.prod(outer) * ceil_div(height, size[0]) * ceil_div(width, size[1])
         positions = math.prod(sides)
         cost = cycles(rows, positions) + rows * positions * vectors * 6
-        if cost < least and 4 * rows * positions * (depth + LINE) < 1 << 31:
+        is_addressable = 4 * rows * positions * (depth + LINE) < 1 << 31
+        if cost < least and is_addressable and (not dot or winograd_integers.is_exact(tensor, size)):
             best, least = size, cost
-    for deep in (2, 4) if window.size == (3, 3, 3) and window.strides[0] == 1 else ():
+    for deep in (2, 4) if window.size == (3, 3, 3) and window.strides[0] == 1 and not dot else ():
         rows = outer[0] * ceil_div(outer[1], deep) * ceil_div(height, 4) * ceil_div(width, 4)
         if (cost := _cycles_in_3d(machine, rows, deep, inputs, outputs)) < least:
             best, least, planes = (4, 4), cost, deep
     count = image.shape[0] * math.prod(window.output[:-2])
-    if (small := _small(machine, tensor, count, depth, direct)) and small.share * direct < least:
+    if not dot and (small := _small(machine, tensor, count, depth, direct)) and small.share * direct < least:
         return small
     if best is None:
         return None
     down, across = map(ceil_div, window.output[-2:], best)
     count = image.shape[0] * math.prod(ceil_div(extent, planes) for extent in window.output[:-2])
-    tiling = Tiling.choose(machine, count * down * across, outputs)
-    return Plan(
-        best, (best[0] + taps[0] - 1, best[1] + taps[1] - 1), (down, across), tiling, least / direct, planes=planes
-    )
+    tiling = Tiling.choose(machine, count * down * across, outputs, "int32" if dot else "float32")
+    sides = best[0] + taps[0] - 1, best[1] + taps[1] - 1
+    return Plan(best, sides, (down, across), tiling, least / direct, planes=planes, is_exact=dot is not None)
+
+
+def _takes_floats(tensor: Convolution) -> bool:
+    image, weights = tensor.operands
+    return image.dtype == "float32" and bool(np.abs(weights.array()).max() < 1e30)
+
+
+def _takes_integers(machine: Machine, tensor: Convolution, dot: Dot) -> bool:
+    """VNNI multiplies twice as many bytes as it does int16, which leaves the method little to gain."""
+    has_pairs = dot.dtype == "int16" and tensor.operands[1].shape[-2] % 2 == 0
+    return has_pairs and tensor.window.size[-2:] == (3, 3) and not machine.dot("uint8")
 
 
 def _small(machine: Machine, tensor: Convolution, count: Dim, depth: int, direct: float) -> Plan | None:

@@ -148,8 +148,8 @@ def _library(function: Any) -> Callable[..., Any]:
     return lambda _, x: function(x)
 
 
-_plain("maximum", functions.COMBINE["max"], NUMBER)
-_plain("minimum", functions.COMBINE["min"], NUMBER)
+_plain("maximum", functions.COMBINE["max"], (*NUMBER, *SMALL))
+_plain("minimum", functions.COMBINE["min"], (*NUMBER, *SMALL))
 _plain("negative", lambda e, x: functions.multiply(e, x, like(x, -1)), NUMBER)
 _plain("abs", functions.absolute, NUMBER)
 _plain("square", lambda e, x: functions.multiply(e, x, x), NUMBER)

@@ -94,6 +94,9 @@ def _unwrapped(node: Node, depth: int) -> Range | None:
     if node.op in ("add", "subtract"):
         (low, high), (least, most) = operand(0), operand(1)
         return (low + least, high + most) if node.op == "add" else (low - most, high - least)
+    if node.op in ("maximum", "minimum"):
+        low, high = map(max if node.op == "maximum" else min, operand(0), operand(1))
+        return low, high
     if node.op == "clip" and is_known(bounds := (node.attrs["a_min"], node.attrs["a_max"])):
         low, high = (max(min(end, bounds[1]), bounds[0]) for end in operand(0))
         return low, high
