@@ -90,7 +90,8 @@ def test_rows_columns_and_features_of_any_size_keep_their_digits(paired):
 def test_zeros_infinities_and_extremes_are_as_in_a_plain_product(always):
     g, largest = Onnx(6), np.finfo("float32").max
     x, weights = g.random(24, 100), g.random(100, 40) / 8
-    weights[3, :3], weights[20], weights[:, 30], weights[:, 31] = (0, 1e-42, -1e-42), 0, 0, weights[:, 31] * 1e-38
+    weights[3, :2], weights[4, 2] = (0, 1e-42), -1e-42
+    weights[20], weights[:, 30], weights[:, 31] = 0, 0, weights[:, 31] * 1e-38
     x[0, 3], x[1, 3], x[2, 3:5], x[3, 3], x[4, 9], x[5, 9] = np.inf, -np.inf, np.inf, np.nan, largest, -largest
     x[6, 20], x[7, 20], x[8] = np.inf, largest, 0
     x[9:17] *= np.float32([1e-33, 1e-23, 1e-19, 1e-18, 1e17, 1e18, 1e19, 1e37])[:, None]
@@ -109,7 +110,10 @@ def test_products_that_pairing_would_harm_stay_plain(always):
     g = Onnx(7)
     infinite, huge, banded, table = g.random(4, 64, 80)
     infinite[5, 5], huge[5, 5] = np.inf, np.finfo("float32").max
+    ignored, sentinels, integers = g.random(3, 64, 80)
+    ignored[0, :8], sentinels[g.random(64, 80) < 1] = 0, -1e9
     cases = infinite, huge, np.triu(banded), rounded(g.random(64, 80)), g.input(64, 80)
+    cases += ignored, sentinels, np.rint(integers * 30000)
     outputs = [g.MatMul(g.input(value=g.random(20, 64) / 8), weights) for weights in cases]
     tied = g.MatMul(g.Gather(table.T.copy(), g.input(value=np.arange(20))), table)
     data, weights = g.input(value=numbers(g, "int8", 20, 64)), numbers(g, "int8", 64, 80)

@@ -22,8 +22,9 @@ from relayx.backends.toolkit import View, broadcast, ceil_div, constant, lanes_o
 
 #: The range of a factor. Within it, neither its reciprocal nor its product with `r` overflows.
 _MIN_FACTOR, _MAX_FACTOR = 2.0**-126, 2.0**60
-#: A column is sparse if more than this share of its scaled weights is below `_SMALL`.
-_MAX_SMALL_SHARE, _SMALL = 1 / 4, 2.0**-6
+#: Weights are sparse if, for one of these, a row or a column has more than two and this share of them below this size
+#: once they are scaled. Chance puts about as great a share of trained weights below a size as that size is.
+_SPARSE = ((1 / 4, 2.0**-6), (2.0**-10, 2.0**-16))
 _FRACTION_BITS, _BIAS = 23, 127
 #: Three facts follow a packed row and a zero: the sum of the products of its pairs; `r`, which is 0 for a row of zeros;
 #: and whether its mean square is not a normal number. Such a row may hold an infinity, and needs a plain product.
@@ -40,10 +41,10 @@ class Weights:
 
     @staticmethod
     def of(weights: np.ndarray) -> Weights | None:
-        """Returns None unless the weights are dense, finite and not huge.
+        """Returns None unless the weights are dense, finite, not huge, and not all integers.
 
         Every value of a row of data adds to the error of every result. A plain product spares the results that give it
-        no weight, and a filter bank or a selection relies on that.
+        no weight, and a filter bank or a selection relies on that. It is also exact for a table of integers.
         """
 
         def mean_squares(kept: str, other: str, divisors: np.ndarray) -> np.ndarray:
@@ -52,7 +53,7 @@ class Weights:
             return np.asarray(sums / max(np.count_nonzero(divisors), 1))
 
         columns = mean_squares("bj", "k", np.ones(weights.shape[1]))
-        if not np.all(columns < _MAX_FACTOR**2 / weights.size):
+        if not np.all(columns < _MAX_FACTOR**2 / weights.size) or not any((row % 1).any() for row in weights[0]):
             return None
         rows = _factors(mean_squares("k", "bj", columns))
         rows = np.maximum(rows / max(rows.max(), 1), _MIN_FACTOR * (rows > 0))
@@ -60,9 +61,8 @@ class Weights:
         rows *= np.random.default_rng(0).choice([-1, 1], len(rows))
         scaled = weights * (1 / np.where(columns, columns, 1)).astype("float32")[:, None]
         scaled *= (1 / np.where(rows, rows, 1)).astype("float32")[:, None]
-        is_live = np.abs(rows) > _MIN_FACTOR
-        small = np.count_nonzero((np.abs(scaled) < _SMALL) & is_live[:, None], axis=1)[columns > _MIN_FACTOR]
-        if np.any(small > _MAX_SMALL_SHARE * np.count_nonzero(is_live)) or columns.max() > _MAX_FACTOR:
+        is_live = (np.abs(rows) > _MIN_FACTOR)[:, None] & (columns > _MIN_FACTOR)[:, None]
+        if columns.max() > _MAX_FACTOR or _is_sparse(scaled, is_live):
             return None
         return Weights(scaled, rows.astype("float32"), columns.astype("float32"))
 
@@ -71,6 +71,16 @@ class Weights:
         second = self.scaled[:, 1::PAIRED_STEPS]
         first = self.scaled[:, ::PAIRED_STEPS][:, : second.shape[1]]
         return np.asarray(np.einsum("bkj,bkj->bj", first, second, dtype="float64"), "float32")
+
+
+def _is_sparse(scaled: np.ndarray, is_live: np.ndarray) -> bool:
+    """`is_live` leaves out the rows and the columns that are all zeros, which take no part."""
+    sizes, lengths = np.abs(scaled), {axis: np.count_nonzero(is_live, axis).max() for axis in (1, 2)}
+    for share, size in _SPARSE:
+        is_small = (sizes < size) & is_live
+        if any(np.count_nonzero(is_small, axis).max() > 2 + share * length for axis, length in lengths.items()):
+            return True
+    return False
 
 
 def _factors(mean_squares: np.ndarray) -> np.ndarray:
