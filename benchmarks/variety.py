@@ -46,8 +46,8 @@ def lstm(steps: int = 50, width: int = 256) -> Network:
     return g.model({"x": g.random(steps, 1, width)}, x)
 
 
-def quantised(name: str) -> Network:
-    """By ONNX Runtime's tool, in the QDQ form. Weights have 7 bits, or its kernels for AVX2 would saturate."""
+def quantised(name: str, reduce_range: bool = True) -> Network:
+    """By ONNX Runtime's tool, in the QDQ form. Unless weights are reduced to 7 bits, its kernels for AVX2 saturate."""
     from onnxruntime import quantization
 
     model, feed = networks.NETWORKS[name]()
@@ -55,8 +55,8 @@ def quantised(name: str) -> Network:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "model.onnx")
         quantization.quant_pre_process(model, path, skip_symbolic_shape=True)
-        options = {"activation_type": quantization.QuantType.QUInt8, "per_channel": True, "reduce_range": True}
-        quantization.quantize_static(path, path, reader, **options)
+        options = {"activation_type": quantization.QuantType.QUInt8, "per_channel": True}
+        quantization.quantize_static(path, path, reader, reduce_range=reduce_range, **options)
         return onnx.load(path), feed
 
 
@@ -69,6 +69,8 @@ MODELS: dict[str, Callable[[], Network]] = {
     "MiniLM, 8 bits": lambda: (onnx.load(networks.download("onnx/model_quantized.onnx")), networks.tokens()),
     "ResNet-50, 8 bits": partial(quantised, "ResNet-50"),
     "MobileNetV2, 8 bits": partial(quantised, "MobileNetV2"),
+    "ResNet-18, 8 bits": partial(quantised, "ResNet-18"),
+    "ResNet-50, full range": partial(quantised, "ResNet-50", reduce_range=False),
 }
 #: These are run in bfloat16, except by ONNX Runtime, which has no such kernels.
 ROUNDED = {f"{name}, bfloat16": networks.NETWORKS[name] for name in ("ResNet-50", "MiniLM", "BERT-base")}

@@ -91,7 +91,7 @@ def test_zeros_infinities_and_extremes_are_as_in_a_plain_product(always):
     g, largest = Onnx(6), np.finfo("float32").max
     x, weights = g.random(24, 100), g.random(100, 40) / 8
     weights[3, :2], weights[4, 2] = (0, 1e-42), -1e-42
-    weights[20], weights[:, 30], weights[:, 31] = 0, 0, weights[:, 31] * 1e-38
+    weights[:, 31], weights[20], weights[:, 30] = weights[:, 31] * 1e-38, 0, 0
     x[0, 3], x[1, 3], x[2, 3:5], x[3, 3], x[4, 9], x[5, 9] = np.inf, -np.inf, np.inf, np.nan, largest, -largest
     x[6, 20], x[7, 20], x[8] = np.inf, largest, 0
     x[9:17] *= np.float32([1e-33, 1e-23, 1e-19, 1e-18, 1e17, 1e18, 1e19, 1e37])[:, None]

@@ -16,7 +16,7 @@ import numpy as np
 from relayx.backends.cpu.kernels.tiles import pack
 
 #: The steps that a group may have. With more, the code would grow and gain little.
-_SIZES = (8, 6, 4, 3, 2, 1)
+_SIZES = (8, 6, 5, 4, 3, 2, 1)
 #: The time of a step, and of widening a group's sums, where that of the same step in int16 is one.
 _STEP_TIME, _GROUP_TIME = 0.57, 0.42
 #: If a greater share of a panel's groups overflows at first, swapping steps seldom mends them all.
