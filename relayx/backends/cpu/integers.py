@@ -51,7 +51,7 @@ def restate(
     Returns the data's encoding.
     """
     (data, weights), levels = tensor.operands, tensor.levels
-    shifts = {dtype: shift for dtype in dtypes if levels and (shift := _shift(levels, dtype)) is not None}
+    shifts = {dtype: shift for dtype in dtypes if levels and (shift := least_shift(levels, dtype)) is not None}
     if not (levels and shifts):
         return None
     if data.is_constant or not weights.is_constant or not all(stride for _, stride in weights.flat):
@@ -76,7 +76,7 @@ def restate(
     return Encoding(dtype, levels.step if is_float else None, shifts[dtype])
 
 
-def _shift(levels: Levels, dtype: str) -> int | None:
+def least_shift(levels: Levels, dtype: str) -> int | None:
     """Returns the least shift that brings all levels into the type, and zero too, which is a convolution's padding."""
     limits = np.iinfo(dtype)
     least, most = limits.min - min(levels.low, 0), limits.max - max(levels.high, 0)

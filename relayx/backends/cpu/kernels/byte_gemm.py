@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from relayx.backends.cpu import packed_dot
+from relayx.backends.cpu import integers, packed_dot
 from relayx.backends.cpu.emitter import Emitter
 from relayx.backends.cpu.kernels import gemm, gemv
 from relayx.backends.cpu.kernels.byte_groups import Groups
@@ -31,6 +31,7 @@ from relayx.backends.toolkit import (
     constant,
     is_static,
     offset_along,
+    splat,
     static,
     tir,
 )
@@ -112,9 +113,10 @@ class ByteGemm(gemm.TiledGemm):
                     self._add_halves(tile, (row, number * width + column), value, is_repeated=groups > 1)
 
     def _add_halves(self, tile: Tile, cell: tuple[int, int], halves: Any, is_repeated: bool) -> None:
+        """Adds a group's sums to a cell. If there is no other group, the tile can stay in registers."""
         e = self._e
         if is_repeated:
-            terms = packed_dot.byte_totals(e, halves)
+            terms = packed_dot.add_halves(e, splat(0, "int32", e.machine.lanes), halves)
             e.emit(tir.Evaluate(tir.call_extern("int32", "relayx_add_in_memory", tile.address(cell), terms)))
         else:
             tile[cell] = packed_dot.add_halves(e, tile[cell], halves)
@@ -145,14 +147,16 @@ def emit_product(e: Emitter, kernel: Kernel, tensor: Contraction, left: View, ri
 
 
 def is_faster(machine: Machine, levels: Levels, matrices: np.ndarray) -> bool:
-    """Tells whether int8 weights of (batch, depth, columns) are small enough to gain over a product in int16."""
+    """Estimates whether int8 weights of (batch, depth, columns) are small enough to gain over a product in int16."""
     width = Tiling.choose(machine, 128, matrices.shape[2], "int32").width
     return Groups.of(matrices, width, _highest(levels)).share < _MAX_SHARE
 
 
 def _highest(levels: Levels) -> int:
     """Returns the greatest byte of the data, once it is shifted to have no sign."""
-    return max(max(levels.high, 0) - min(levels.low, 0), 1)
+    shift = integers.least_shift(levels, "uint8")
+    assert shift is not None
+    return max(levels.high + shift, shift, 1)
 
 
 def _offsets(left: View) -> np.ndarray:

@@ -104,11 +104,11 @@ def _prefetch_results(
 def transformed_weights(weights: np.ndarray, plan: Plan) -> np.ndarray:
     """Returns U, packed as (panel, position, depth, width)."""
     *_, down, across, inputs, outputs = weights.shape
-    along = winograd_integers.of_weights if plan.is_exact else transforms.of_weights
+    along = winograd_integers.of_weights if plan.in_integers else transforms.of_weights
     both, count = np.kron(*map(along, plan.size, (down, across))), down * across
     taps = weights.reshape(-1, count, inputs * outputs).transpose(1, 0, 2).reshape(count, -1).astype(np.float64)
     matrices = np.stack([(row @ taps).astype(np.float32) for row in both]).reshape(plan.positions, -1, outputs)
-    matrices = packed_dot.of_rows("int16", matrices.astype("int16")) if plan.is_exact else matrices
+    matrices = packed_dot.of_rows("int16", matrices.astype("int16")) if plan.in_integers else matrices
     return tiles.pack(matrices, plan.tiling.width).transpose(1, 0, 2, 3)
 
 
@@ -127,11 +127,8 @@ def multiplied(
     `left` has the rows from `origin` on, and `bounds` are those of the block. `prefetch` is called with each position.
     """
     (begin, end, first_row, _), (positions, _, width) = bounds, right.static_shape
-    left, pitch, dtype = (
-        gemm.in_lanes(left),
-        positions * width + LINE,
-        "float32" if left.dtype == "float32" else "int32",
-    )
+    left, pitch = gemm.in_lanes(left), positions * width + LINE
+    dtype = "float32" if left.dtype == "float32" else "int32"
     products = Tensor(blocks.most_rows * pitch, dtype, ())
     with e.part(products, 0, products.size):
         with e.loop(positions) as position:
@@ -162,10 +159,10 @@ def output_pixels(e: Emitter, plan: Plan, product: Callable[[int], Any]) -> Iter
     def column(j: int) -> list[Any]:
         return [product(i * plan.sides[1] + j) for i in range(plan.sides[0])]
 
-    transform = winograd_integers.of_output if plan.is_exact else transforms.of_output
+    transform = winograd_integers.of_output if plan.in_integers else transforms.of_output
     along = [partial(transform, outputs=count) for count in plan.size]
     for i, j, value in transforms.both_axes(e, along, plan.size[0], plan.sides[1], column):
-        yield i * plan.size[1] + j, winograd_integers.unscaled(value, plan.size) if plan.is_exact else value
+        yield i * plan.size[1] + j, winograd_integers.unscaled(value, plan.size) if plan.in_integers else value
 
 
 def pixels_inside(e: Emitter, tensor: Convolution, plan: Plan, spot: Any) -> Iterator[tuple[Any, Any]]:
@@ -198,7 +195,7 @@ def finish_tile(
     plane, spot = div_mod(tile, math.prod(plan.grid))
     first = e.let(plane * math.prod(tensor.window.output[-2:]))
     bias = None if biases is None else e.let(e.memory(biases.base).load(channel, lanes))
-    adder = Accumulator(e, "sum", "int32" if plan.is_exact else "float32")
+    adder = Accumulator(e, "sum", "int32" if plan.in_integers else "float32")
     with e.local(math.prod(plan.size) * lanes, adder.dtype) as pixels:
         for number, value in output_pixels(e, plan, product):
             pixels.store(number * lanes, value if bias is None else adder.combine(value, bias))

@@ -103,7 +103,7 @@ class Image:
         """
         volume, plan = self._volume, self._plan
         height, width = plan.sides
-        whole, along = ("int16", winograd_integers.of_input) if plan.is_exact else ("int32", transforms.of_input)
+        whole, along = ("int16", winograd_integers.of_input) if plan.in_integers else ("int32", transforms.of_input)
 
         y, x = div_mod(spot, plan.grid[1])
         plane, plane_inside = self._line(e, 0, z, self._padded_planes, 1, 0)

@@ -51,7 +51,7 @@ def unscaled(value: Any, size: Sequence[int]) -> Any:
     return whole >> splat(shift, "int32", lanes)
 
 
-def is_exact(tensor: Convolution, size: Sequence[int]) -> bool:
+def fits(tensor: Convolution, size: Sequence[int]) -> bool:
     """Tells whether tiles of this size fit their types.
 
     Until the weights are restated as integers, it takes them to be small enough.

@@ -51,7 +51,7 @@ class Plan:
     #: Down and across, the tiles that reach past the result, each with a position that it therefore leaves out.
     unused: tuple[_Unused, _Unused] = ((), ())
     #: Whether it multiplies in int16, as `winograd_integers` describes.
-    is_exact: bool = False
+    in_integers: bool = False
 
     @property
     def shift(self) -> list[int]:
@@ -92,7 +92,7 @@ def choose(machine: Machine, tensor: Convolution, dot: Dot | None) -> Plan | Non
         positions = math.prod(sides)
         cost = cycles(rows, positions) + rows * positions * vectors * 6
         is_addressable = 4 * rows * positions * (depth + LINE) < 1 << 31
-        if cost < least and is_addressable and (not dot or winograd_integers.is_exact(tensor, size)):
+        if cost < least and is_addressable and (not dot or winograd_integers.fits(tensor, size)):
             best, least = size, cost
     for deep in (2, 4) if window.size == (3, 3, 3) and window.strides[0] == 1 and not dot else ():
         rows = outer[0] * ceil_div(outer[1], deep) * ceil_div(height, 4) * ceil_div(width, 4)
@@ -107,7 +107,7 @@ def choose(machine: Machine, tensor: Convolution, dot: Dot | None) -> Plan | Non
     count = image.shape[0] * math.prod(ceil_div(extent, planes) for extent in window.output[:-2])
     tiling = Tiling.choose(machine, count * down * across, outputs, "int32" if dot else "float32")
     sides = best[0] + taps[0] - 1, best[1] + taps[1] - 1
-    return Plan(best, sides, (down, across), tiling, least / direct, planes=planes, is_exact=dot is not None)
+    return Plan(best, sides, (down, across), tiling, least / direct, planes=planes, in_integers=dot is not None)
 
 
 def _takes_floats(tensor: Convolution) -> bool:
