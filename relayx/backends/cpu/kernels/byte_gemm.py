@@ -5,18 +5,19 @@
       for step: halves += broadcast(left[source of the step]) * weights
       tile += both halves
 
-The loops around it are those of `gemm`. The halves fill the registers, so the tile waits on the stack.
+The loops around it are those of `gemm`. The halves fill the registers, so the tile stays where the epilogue reads it.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 
 from relayx.backends.cpu import integers, packed_dot
-from relayx.backends.cpu.emitter import Emitter
+from relayx.backends.cpu.emitter import Emitter, Memory
 from relayx.backends.cpu.kernels import gemm, gemv
 from relayx.backends.cpu.kernels.byte_groups import Groups
 from relayx.backends.cpu.kernels.tiles import LINE, Prefetch, Tile, Tiling, row_offsets
@@ -79,6 +80,9 @@ class ByteGemm(gemm.TiledGemm):
 
     def _slices(self) -> None:
         return None
+
+    def _open_tile(self, height: int, sums: Memory) -> AbstractContextManager[Tile]:
+        return nullcontext(Tile(self._e, sums, height, self.tiling.vectors, is_paired=False))
 
     def _add_product(self, tile: Tile, item: Any, panel: Any, first: Any, prefetch: Prefetch | None) -> None:
         ahead, pace = 0, 0

@@ -19,8 +19,8 @@ from relayx.backends.cpu.kernels.tiles import pack
 _SIZES = (8, 6, 5, 4, 3, 2, 1)
 #: The time of a step, and of widening a group's sums, where that of the same step in int16 is one.
 _STEP_TIME, _GROUP_TIME = 0.57, 0.42
-#: If a greater share of a panel's groups overflows at first, swapping steps seldom mends them all.
-_MAX_OVERFLOWING = 0.5
+#: If a greater share of the groups overflows at first, swapping steps seldom mends them all.
+_MAX_OVERFLOWING = 0.8
 _MAX_ROUNDS = 40
 _MAX_SUM, _RANGE = np.iinfo("int16").max, np.iinfo("uint16").max
 
@@ -83,32 +83,28 @@ def _split(steps: np.ndarray, chosen: np.ndarray) -> tuple[np.ndarray, np.ndarra
 def _order(loads: np.ndarray, size: int, most: int) -> np.ndarray | None:
     """Returns the steps as (panel, group, step) such that no sum of loads is over `most`, or None if it finds no way.
 
-    `loads` is (panel, step, sum). In each round the groups are paired off at random, and one that overflows swaps its
-    heaviest step for its partner's lightest.
+    `loads` is (panel, step, sum). In each round the groups are paired off at random. If one of a pair overflows, the
+    two swap the steps that leave the least overflow, even if that is no less than before.
     """
     panels, count, _ = loads.shape
     groups, rng = count // size, np.random.default_rng(0)
     order = np.tile(np.arange(count).reshape(groups, size), (panels, 1, 1))
-
-    def overflow(sums: np.ndarray) -> np.ndarray:
-        return np.asarray(np.maximum(sums.max(axis=-1).astype("int32") - most, 0))
-
-    excess = overflow(loads.reshape(panels, groups, size, -1).sum(axis=2, dtype="int16"))
-    if np.count_nonzero(excess) > _MAX_OVERFLOWING * excess.size:
+    excess = loads.reshape(panels, groups, size, -1).sum(axis=2, dtype="int16") - np.int16(min(most, _MAX_SUM))
+    overflows = excess.max(axis=2) > 0
+    if overflows.mean() > _MAX_OVERFLOWING or (excess.sum(axis=1) > 0).any():
         return None
     for _ in range(_MAX_ROUNDS):
-        panel, group = np.nonzero(excess)
+        panel, group = np.nonzero(overflows)
         if not len(panel):
             return order
         partner = (rng.integers(groups) - group) % groups
-        panel, group, partner = (x[excess[panel, partner] == 0] for x in (panel, group, partner))
+        panel, group, partner = (x[~overflows[panel, partner] | (group < partner)] for x in (panel, group, partner))
         own, other = (loads[panel[:, None], order[panel, x]] for x in (group, partner))
-        each, worst = np.arange(len(panel)), own.sum(axis=1).argmax(axis=1)
-        given, taken = own[each, :, worst].argmax(axis=1), other[each, :, worst].argmin(axis=1)
-        change = other[each, taken] - own[each, given]
-        left, caused = overflow(own.sum(axis=1) + change), overflow(other.sum(axis=1) - change)
-        helps = left + caused < excess[panel, group]
-        first, second = ((panel[helps], x[helps], step[helps]) for x, step in ((group, given), (partner, taken)))
+        changes = (other[:, None] - own[:, :, None]).reshape(len(panel), size * size, loads.shape[2])
+        after = np.stack([excess[panel, group, None] + changes, excess[panel, partner, None] - changes])
+        best = np.maximum(after, 0).sum(axis=(0, 3), dtype="int32").argmin(axis=1)
+        first, second = (panel, group, best // size), (panel, partner, best % size)
         order[first], order[second] = order[second], order[first]
-        excess[first[:2]], excess[second[:2]] = left[helps], caused[helps]
+        for swapped, new in zip((group, partner), after[:, np.arange(len(best)), best], strict=True):
+            excess[panel, swapped], overflows[panel, swapped] = new, new.max(axis=1) > 0
     return None

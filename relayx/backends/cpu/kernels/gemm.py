@@ -138,6 +138,10 @@ class TiledGemm:
         """Returns what a tile reads in place of a part of the left operand, and where one of its rows is in that."""
         return left, row
 
+    def _open_tile(self, height: int, sums: Memory) -> AbstractContextManager[Tile]:
+        """Opens a tile, which may later be spilled to `sums`."""
+        return Tile.open(self._e, height, self.tiling.vectors, self._dtype, self.tiling.is_paired)
+
     def _add_product(self, tile: Tile, item: Any, panel: Any, first: Any, prefetch: Prefetch | None) -> None:
         """Adds the product of a panel and the rows from `first` on."""
         tile.add_product(*self._data(self.left.select(item), first), self.packed.select(item, panel), prefetch)
@@ -159,7 +163,7 @@ class TiledGemm:
                     for at in range(0, tiling.width, LINE):
                         self.epilogue.prefetch(row + i, column + at)
             for height in tiling.heights(e, index):
-                with Tile.open(e, height, tiling.vectors, self._dtype, tiling.is_paired) as tile:
+                with self._open_tile(height, sums) as tile:
                     tile.fill(start)
                     self._add_product(tile, item, panel, first, prefetch)
                     for count in e.pieces(panel, self._columns, tiling.width):
