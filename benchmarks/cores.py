@@ -38,10 +38,10 @@ def recorded() -> Iterator[list[Loops]]:
             kernels[-1].append((work, emitter.chunks_of(extent, work) if work >= emitter.PARALLEL_WORK else 1))
         return loop(self, extent, work=work, **rest)
 
-    def divided(self: Any, tasks: int, parts: int, work: int) -> Any:
+    def divided(self: Any, tasks: int, parts: int, work: int, *rest: Any) -> Any:
         if parts > 1 and tasks < emitter.THREADS and work >= emitter.PARALLEL_WORK:
             kernels[-1].append((work, tasks * parts))
-        return divided_loop(self, tasks, parts, work)
+        return divided_loop(self, tasks, parts, work, *rest)
 
     with (
         mock.patch.multiple(emitter.Emitter, loop=noted, divided_loop=divided, repeats=lambda *_: False),
