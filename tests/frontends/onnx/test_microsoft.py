@@ -130,13 +130,18 @@ def test_quantised_embeddings_and_pooling():
 
 
 def test_an_lstm_of_integer_weights():
-    """ONNX Runtime rounds the activations to 8 bits too."""
-    g = Onnx()
-    weights = numbers(g, "int8", 2, 6, 16), numbers(g, "int8", 2, 4, 16)
-    encodings = np.float32([0.002, 0.004]), np.int8([3, -5]), abs(g.random(2, 16)) / 300, np.zeros((2, 16), "int8")
-    inputs = g.input(3, 2, 6), *weights, g.random(2, 32), "", "", "", "", *encodings
-    source = g.model(*g.DynamicQuantizeLSTM(*inputs, direction="bidirectional", hidden_size=4, count=3, **MS))
-    assert_close(relayx.compile(source)(**g.feed), reference(source, g.feed), 2e-2)
+    """ONNX Runtime rounds the activations to 8 bits too. It gets uint8 weights, since int8 saturate without VNNI."""
+
+    def lstm(stored):
+        g = Onnx()
+        weights = stored(numbers(g, "int8", 2, 6, 16)), stored(numbers(g, "int8", 2, 4, 16))
+        zeros = stored(np.int8([3, -5])), stored(np.zeros((2, 16), "int8"))
+        encodings = np.float32([0.002, 0.004]), zeros[0], abs(g.random(2, 16)) / 300, zeros[1]
+        inputs = g.input(3, 2, 6), *weights, g.random(2, 32), "", "", "", "", *encodings
+        return g.model(*g.DynamicQuantizeLSTM(*inputs, direction="bidirectional", hidden_size=4, count=3, **MS)), g.feed
+
+    source, feed = lstm(lambda values: values)
+    assert_close(relayx.compile(source)(**feed), reference(*lstm(lambda values: values.view("uint8") ^ 128)), 2e-2)
 
 
 def test_dynamic_attention():
