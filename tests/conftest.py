@@ -1,3 +1,4 @@
+import gc
 import os
 from dataclasses import replace
 
@@ -12,6 +13,11 @@ os.environ.setdefault("TVM_THREAD_POOL_SPIN_COUNT", "0")
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 # Tests change how code is generated, in ways that the cache cannot see.
 os.environ["RELAYX_CACHE_MB"] = "0"
+
+
+def pytest_collection_finish():
+    """Hides PyTorch, TVM and the tests from the garbage collector, which spent a twentieth of the time walking them."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)
