@@ -85,10 +85,7 @@ class ByteGemm(gemm.TiledGemm):
         return nullcontext(Tile(self._e, sums, height, self.tiling.vectors, is_paired=False))
 
     def _add_product(self, tile: Tile, item: Any, panel: Any, first: Any, prefetch: Prefetch | None) -> None:
-        ahead, pace = 0, 0
-        if prefetch:
-            pace = -(-tile.width // prefetch.share)
-            ahead = self.packed.shape[2] * (tile.width + prefetch.turn * pace)
+        ahead, pace = prefetch.part(self.packed.shape[2], tile.width) if prefetch else (0, 0)
         rows = row_offsets(self._e, self.left.select(item), first, tile.height)
         self._add_groups(tile, rows, item, [panel], ahead, pace)
 

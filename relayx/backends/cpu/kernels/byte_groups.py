@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from relayx.backends.cpu import packed_dot
 from relayx.backends.cpu.kernels.tiles import pack
 
 #: The steps that a group may have. With more, the code would grow and gain little.
@@ -39,9 +40,8 @@ class Groups:
     @staticmethod
     def of(matrices: np.ndarray, width: int, highest: int) -> Groups:
         """Arranges weights of (batch, depth, columns), whose panels follow one another through the batch."""
-        depth = matrices.shape[1]
-        panels = pack(np.pad(matrices.astype("int8"), ((0, 0), (0, -depth % 4), (0, 0))), width)
-        steps = np.stack([panels[:, :, i::4] for i in range(4)], axis=-1).reshape(-1, -(-depth // 4), width, 4)
+        lanes = packed_dot.of_rows("int8", np.pad(matrices, ((0, 0), (0, -matrices.shape[1] % 4), (0, 0))))
+        steps = np.ascontiguousarray(pack(lanes, width)).view("int8").reshape(-1, lanes.shape[1], width, 4)
         return next(_arrangements(steps, highest))
 
     def offsets(self, highest: int) -> np.ndarray:

@@ -205,6 +205,11 @@ class Prefetch:
     turn: Any
     share: int
 
+    def part(self, depth: Dim, width: int) -> tuple[Any, int]:
+        """Returns how far after the start of this panel the tile's part begins, and its length for each step."""
+        pace = -(-width // self.share)
+        return depth * (width + self.turn * pace), pace
+
 
 class Tile:
     """A tile of sums that stay in registers."""
@@ -248,8 +253,8 @@ class Tile:
         rows = row_offsets(e, left, first_row, self.height)
         for first, count, at in _steps(e, left, self._is_paired):
             if prefetch:
-                pace = -(-width // prefetch.share)
-                ahead = e.let(panel + left.shape[1] * (width + prefetch.turn * pace) + first * pace)
+                start, pace = prefetch.part(left.shape[1], width)
+                ahead = e.let(panel + start + first * pace)
                 for line in range(0, count * pace, _line(weights.base)):
                     right.stream(ahead + line)
             weights_at = e.let(panel + first * pitch)
